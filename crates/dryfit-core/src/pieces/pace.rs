@@ -1,0 +1,52 @@
+//! How long a piece takes, in units of one token's work.
+//!
+//! It is estimated from the model's size and never timed, so that the same job makes the same pieces.
+
+use super::Shape;
+
+/// What the estimate needs to know of a model.
+#[derive(Clone, Copy, Debug)]
+pub struct ModelSize {
+    pub modules: u64,
+    /// The weights that every token is multiplied by: all but the embedding tables.
+    pub dense_weights: u64,
+    pub gradient_bytes: u64,
+    pub width: u64,
+}
+
+/// Round figures for a class of machine. Only their ratios matter, and the best cuts move with their square root.
+struct Machine {
+    flops: f64,
+    bytes_per_second: f64,
+    seconds_per_module: f64,
+}
+
+const CPU: Machine = Machine { flops: 1e11, bytes_per_second: 1e10, seconds_per_module: 1e-4 };
+const GPU: Machine = Machine { flops: 6e13, bytes_per_second: 8e11, seconds_per_module: 1e-4 };
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// What one more piece costs: launching its kernels and adding its gradient.
+    pub(super) overhead: u64,
+    /// The length at which attention doubles a token's work.
+    pub(super) doubling_length: u64,
+}
+
+impl Pace {
+    pub fn estimate(model: ModelSize, on_gpu: bool) -> Self {
+        let machine = if on_gpu { GPU } else { CPU };
+        let token = 6.0 * model.dense_weights.max(1) as f64 / machine.flops;
+        let piece = model.modules as f64 * machine.seconds_per_module
+            + 4.0 * model.gradient_bytes as f64 / machine.bytes_per_second;
+        Self {
+            overhead: ((piece / token) as u64).clamp(16, 1 << 32),
+            doubling_length: 6 * model.width.max(64),
+        }
+    }
+
+    /// Whole numbers, so that equal plans tie exactly.
+    pub(super) fn time(self, shape: Shape) -> u128 {
+        let unit = u128::from(self.doubling_length);
+        u128::from(self.overhead) * unit + u128::from(shape.tokens()) * (unit + u128::from(shape.length))
+    }
+}

@@ -1,0 +1,291 @@
+//! Plans one job's batches, from what its earlier pieces took and which of them failed.
+
+use std::collections::HashMap;
+
+use super::{Cost, Lengths, Pace, Piece, Shape, cuts};
+
+/// A piece predicted to take less than this share of the room is not worth measuring.
+const WORTH_MEASURING: f64 = 0.25;
+/// The batches for which a first failure is remembered. Each relapse doubles it.
+const FIRST_CAUTION: u64 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// The first piece has `probe_rows`, since nothing is known yet.
+    Memory {
+        probe_rows: usize,
+    },
+    Tokens(u64),
+    Rows(u64),
+}
+
+/// A piece, and how to run it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub piece: Piece,
+    /// It is one row, and too big unless the model's blocks are checkpointed.
+    pub by_blocks: bool,
+    /// Measure it, then plan the remaining rows again.
+    pub measure: bool,
+    pub bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Planner {
+    limit: Limit,
+    pace: Pace,
+    /// The most that a piece's constant could plausibly be: one more copy of the weights.
+    weight_bytes: u64,
+    plain: Cost,
+    by_blocks: Cost,
+    caution: Caution,
+}
+
+/// What failures taught. It lapses, because their cause may have been another process.
+#[derive(Clone, Debug, Default)]
+struct Caution {
+    max_tokens: Option<u64>,
+    blocks_from_length: Option<u64>,
+    failed_this_batch: bool,
+    batches_left: u64,
+    relapses: u32,
+}
+
+impl Planner {
+    pub fn new(limit: Limit, pace: Pace, weight_bytes: u64) -> Self {
+        Self {
+            limit,
+            pace,
+            weight_bytes,
+            plain: Cost::default(),
+            by_blocks: Cost::default(),
+            caution: Caution::default(),
+        }
+    }
+
+    pub fn begin_batch(&mut self) {
+        let caution = &mut self.caution;
+        caution.failed_this_batch = false;
+        if caution.batches_left == 1 {
+            *caution = Caution { relapses: caution.relapses + 1, ..Caution::default() };
+        }
+        caution.batches_left = caution.batches_left.saturating_sub(1);
+    }
+
+    /// The steps for these rows, longest first, with `room` bytes free. They end at the first to be measured.
+    pub fn plan(&self, lengths: &Lengths, rows: &[usize], room: u64) -> Vec<Step> {
+        if let Limit::Memory { probe_rows } = self.limit
+            && self.plain.predict(Shape { rows: 1, length: 1 }).is_none()
+            && self.caution.max_tokens.is_none()
+            && self.caution.blocks_from_length.is_none()
+        {
+            let order = lengths.longest_first(rows);
+            let count = if rows.len() == probe_rows + 1 && probe_rows > 1 { rows.len() } else { probe_rows };
+            return order
+                .chunks(count.max(1))
+                .take(1)
+                .map(|rows| self.step(lengths.piece(rows), room))
+                .collect();
+        }
+        let mut known = HashMap::new();
+        let capacity = |widths: &[u64]| {
+            let (length, widest) =
+                (lengths.shape(1, widths).length, widths.iter().copied().max().unwrap_or(1));
+            *known.entry((length, widest)).or_insert_with(|| self.capacity(length, widest, rows.len(), room))
+        };
+        let mut steps = Vec::new();
+        for piece in cuts::fastest(lengths, rows, self.pace, capacity) {
+            steps.push(self.step(piece, room));
+            if steps.last().is_some_and(|step| step.measure) {
+                break;
+            }
+        }
+        steps
+    }
+
+    /// How to run a piece that was not chosen here.
+    pub fn step(&self, piece: Piece, room: u64) -> Step {
+        let shape = piece.shape;
+        let has_failed = self.caution.blocks_from_length.is_some_and(|length| shape.length >= length);
+        let is_too_big = self.plain.predict(shape).is_some_and(|bytes| bytes > room);
+        let by_blocks = shape.rows == 1 && (has_failed || is_too_big && self.plain.has_seen(shape));
+        let cost = self.cost(by_blocks);
+        let bytes = cost.predict(shape);
+        let measure = matches!(self.limit, Limit::Memory { .. })
+            && bytes.is_none_or(|bytes| {
+                bytes > room || bytes as f64 > room as f64 * WORTH_MEASURING && !cost.has_seen(shape)
+            });
+        Step { piece, by_blocks, measure, bytes }
+    }
+
+    /// The share of `max_tokens` or `max_rows` that this piece takes.
+    pub fn load(&self, piece: &Piece) -> Option<f64> {
+        let widest = piece.widths.iter().copied().max().unwrap_or(1);
+        match self.limit {
+            Limit::Memory { .. } => None,
+            Limit::Tokens(most) => Some((piece.shape.rows * widest) as f64 / most as f64),
+            Limit::Rows(most) => Some(piece.shape.rows as f64 / most as f64),
+        }
+    }
+
+    /// A best guess at the step's bytes with no checkpointing, for messages.
+    pub fn estimate(&self, step: &Step) -> u64 {
+        self.plain.estimate(step.piece.shape)
+    }
+
+    pub fn observe(&mut self, step: &Step, bytes: u64) {
+        let cost = if step.by_blocks { &mut self.by_blocks } else { &mut self.plain };
+        cost.observe(step.piece.shape, bytes);
+    }
+
+    /// Notes that the step ran out of memory. False if nothing smaller is left to try.
+    pub fn back_off(&mut self, step: &Step) -> bool {
+        let (shape, caution) = (step.piece.shape, &mut self.caution);
+        if step.by_blocks {
+            return false;
+        }
+        if shape.rows == 1 {
+            caution.blocks_from_length = Some(shape.length);
+        } else {
+            let share = if caution.failed_this_batch { 0.5 } else { 0.8 };
+            caution.max_tokens = Some((shape.tokens() as f64 * share) as u64);
+        }
+        caution.failed_this_batch = true;
+        caution.batches_left = FIRST_CAUTION << caution.relapses.min(20);
+        true
+    }
+
+    fn cost(&self, by_blocks: bool) -> &Cost {
+        if by_blocks { &self.by_blocks } else { &self.plain }
+    }
+
+    /// If the first piece took over half the room, no bigger one looks safe, though it may be nearly all constant.
+    fn rows_worth_trying(&self, length: u64, room: u64) -> u64 {
+        let could_double = |(shape, bytes): &(Shape, u64)| {
+            length <= shape.length && 2 * bytes - self.weight_bytes.min(*bytes) <= room
+        };
+        self.plain.sole_row_count().filter(could_double).map_or(0, |(shape, _)| shape.rows * 2)
+    }
+
+    fn capacity(&self, length: u64, widest: u64, rows: usize, room: u64) -> usize {
+        let by_limit = match self.limit {
+            Limit::Tokens(most) => most / widest.max(1),
+            Limit::Rows(most) => most,
+            Limit::Memory { .. } => {
+                let fits =
+                    |rows| self.plain.predict(Shape { rows, length }).is_some_and(|bytes| bytes <= room);
+                let (mut fitting, mut failing) = (0, rows as u64 + 1);
+                while failing - fitting > 1 {
+                    let middle = fitting.midpoint(failing);
+                    *(if fits(middle) { &mut fitting } else { &mut failing }) = middle;
+                }
+                fitting.max(self.rows_worth_trying(length, room))
+            }
+        };
+        if self.caution.blocks_from_length.is_some_and(|failed| length >= failed) {
+            return 1;
+        }
+        by_limit.min(self.caution.max_tokens.map_or(u64::MAX, |most| most / length)).min(rows as u64) as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const PACE: Pace = Pace { overhead: 4000, doubling_length: 4608 };
+    const MEMORY: Limit = Limit::Memory { probe_rows: 1 };
+
+    /// Runs a batch as the Python side does. Gives the pieces that ran, or None if a row could not.
+    fn run(
+        planner: &mut Planner,
+        rows: &[u64],
+        room: u64,
+        real_room: u64,
+        cost: impl Fn(Shape) -> u64,
+    ) -> Option<Vec<Step>> {
+        let lengths = Lengths::new(rows.len(), vec![rows.to_vec()], 0).unwrap();
+        let mut left: Vec<_> = (0..rows.len()).collect();
+        let mut done = Vec::new();
+        planner.begin_batch();
+        while !left.is_empty() {
+            for step in planner.plan(&lengths, &left, room) {
+                let bytes = cost(step.piece.shape) / if step.by_blocks { 4 } else { 1 };
+                if bytes > real_room {
+                    planner.back_off(&step).then_some(())?;
+                    break;
+                }
+                if step.measure {
+                    planner.observe(&step, bytes);
+                }
+                left.retain(|row| !step.piece.rows.contains(row));
+                done.push(step);
+            }
+        }
+        Some(done)
+    }
+
+    fn linear(shape: Shape) -> u64 {
+        5_000 + shape.tokens() * 10
+    }
+
+    #[test]
+    fn a_batch_that_fits_runs_whole_once_the_cost_is_known() {
+        let mut planner = Planner::new(MEMORY, PACE, 0);
+        let mut pieces = || run(&mut planner, &[100; 64], 1 << 30, 1 << 30, linear).unwrap().len();
+        assert_eq!([pieces(), pieces()], [2, 1]);
+    }
+
+    #[test]
+    fn only_the_row_that_is_too_big_is_checkpointed() {
+        let steps = run(&mut Planner::new(MEMORY, PACE, 0), &[10, 9000, 10], 50_000, 50_000, linear).unwrap();
+        let by_blocks: Vec<_> =
+            steps.iter().filter(|step| step.by_blocks).map(|step| &step.piece.rows).collect();
+        assert_eq!(by_blocks, [&[1]]);
+        assert!(run(&mut Planner::new(MEMORY, PACE, 0), &[10, 90_000], 50_000, 50_000, linear).is_none());
+    }
+
+    #[test]
+    fn caution_lapses() {
+        let mut planner = Planner::new(Limit::Rows(32), PACE, 0);
+        assert!(run(&mut planner, &[100; 64], 0, 10_000, linear).unwrap().len() > 12);
+        let counts: Vec<_> =
+            (0..20).map(|_| run(&mut planner, &[100; 64], 0, 1 << 30, linear).unwrap().len()).collect();
+        assert!(counts[0] > 12);
+        assert_eq!(counts[19], 2);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), cases: 100, ..ProptestConfig::default() })]
+
+        #[test]
+        fn pieces_stay_under_the_room_and_fill_it(
+            (constant, per_token, per_pair) in (0..5_000_000_u64, 100..5000_u64, 0..10_u64),
+            length in 1..600_u64,
+            capacity in 10..60_u64,
+        ) {
+            let cost = |shape: Shape| constant + shape.tokens() * (per_token + per_pair * shape.length);
+            let room = cost(Shape { rows: capacity, length });
+            let mut planner = Planner::new(MEMORY, PACE, constant);
+            for _ in 0..2 {
+                let steps = run(&mut planner, &[length; 200], room, u64::MAX, cost).unwrap();
+                let peak = steps.iter().map(|step| cost(step.piece.shape)).max().unwrap();
+                prop_assert!(peak <= room && peak as f64 >= room as f64 * 0.85, "{peak} of {room}");
+            }
+        }
+
+        #[test]
+        fn every_row_runs_once_when_the_room_is_less_than_it_seems(
+            rows in prop::collection::vec(1..400_u64, 1..80),
+            real_room in 9_000..100_000_u64,
+        ) {
+            let steps = run(&mut Planner::new(MEMORY, PACE, 0), &rows, 1 << 30, real_room, linear).unwrap();
+            let mut covered: Vec<_> = steps.iter().flat_map(|step| step.piece.rows.clone()).collect();
+            covered.sort_unstable();
+            prop_assert_eq!(covered, (0..rows.len()).collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Starting and supervising a rehearsal.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use dryfit_core::rehearsal::{Installation, Length, Request, Watcher};
+use dryfit_core::report::Style;
+use pyo3::prelude::*;
+
+use crate::to_python;
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Places {
+    python: PathBuf,
+    supervisor: Vec<OsString>,
+    virtual_gpu: PathBuf,
+    startup: PathBuf,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Options {
+    gpu: String,
+    gpus: usize,
+    memory: Option<String>,
+    steps: Option<u64>,
+    all: bool,
+    strict: bool,
+    unprotected: bool,
+}
+
+struct PythonWatcher {
+    progress: Py<PyAny>,
+    /// What a signal handler or the progress function raised.
+    interruption: Option<PyErr>,
+}
+
+impl Watcher for PythonWatcher {
+    fn is_interrupted(&mut self) -> bool {
+        self.interruption =
+            self.interruption.take().or_else(|| Python::attach(|py| py.check_signals().err()));
+        self.interruption.is_some()
+    }
+
+    fn progress(&mut self, message: &str) {
+        let raised = Python::attach(|py| self.progress.call1(py, (message,)).err());
+        self.interruption = self.interruption.take().or(raised);
+    }
+}
+
+#[pyclass(frozen, get_all)]
+pub struct Outcome {
+    json: String,
+    plain: String,
+    coloured: String,
+    exit_status: u8,
+    interruption: Option<Py<pyo3::exceptions::PyBaseException>>,
+}
+
+#[pyfunction]
+pub fn rehearse(
+    py: Python<'_>,
+    command: Vec<OsString>,
+    options: Options,
+    places: Places,
+    progress: Py<PyAny>,
+) -> PyResult<Outcome> {
+    let Options { gpu, gpus, memory, steps, all, strict, unprotected } = options;
+    let length = if all { Length::All } else { steps.map_or(Length::Default, Length::Steps) };
+    let request = Request { command, gpu, gpus, memory, length, strict, unprotected };
+    let Places { python, supervisor, virtual_gpu, startup } = places;
+    let installation = Installation { python, supervisor, virtual_gpu, startup };
+    let mut watcher = PythonWatcher { progress, interruption: None };
+    let report = py
+        .detach(|| dryfit_core::rehearsal::rehearse(&request, &installation, &mut watcher))
+        .map_err(to_python)?;
+    Ok(Outcome {
+        json: report.to_json(),
+        plain: report.to_text(Style::Plain),
+        coloured: report.to_text(Style::Colour),
+        exit_status: report.exit_status(),
+        interruption: watcher.interruption.map(|error| error.into_value(py)),
+    })
+}
+
+#[pyfunction]
+pub fn supervise(folder: PathBuf) -> PyResult<()> {
+    Ok(dryfit_core::rehearsal::supervisor::main(&folder)?)
+}
