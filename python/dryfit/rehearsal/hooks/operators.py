@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dryfit import _torch_private
+from dryfit._torch_private.dispatch import cuda_operators, intercept, is_a_kernels
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks import faults, sites
 from dryfit.rehearsal.hooks.training import BETWEEN_PASSES, loop
@@ -18,13 +18,13 @@ _BEFORE_FORWARD = (*BETWEEN_PASSES, "optimizer")
 
 def watch_aten() -> None:
     # `copy_` moves data between devices, though it has no CUDA kernel of its own.
-    for name in {*_torch_private.cuda_operators("aten"), "aten::copy_"}:
+    for name in {*cuda_operators("aten"), "aten::copy_"}:
         watch(name)
     sparse.watch()
 
 
 def watch(name: str) -> None:
-    _torch_private.intercept(name, _handler)
+    intercept(name, _handler)
 
 
 def _handler(overload: Any) -> Callable[..., Any]:
@@ -38,7 +38,7 @@ def _handler(overload: Any) -> Callable[..., Any]:
         try:
             return tracker.follow(Call(operator, args, kwargs, is_nested, run))
         except Exception as error:
-            if not isinstance(error, torch.OutOfMemoryError) and not _torch_private.is_a_kernels(error):
+            if not isinstance(error, torch.OutOfMemoryError) and not is_a_kernels(error):
                 faults.report(error)
             raise
         finally:

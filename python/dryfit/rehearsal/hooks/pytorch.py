@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dryfit import _torch_private
+from dryfit._torch_private.loop import on_out_of_memory, when_cuda_starts
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks import faults, labels, operators, sites, training
 from dryfit.rehearsal.hooks.imports import after_import
@@ -24,7 +24,7 @@ def install() -> None:
     training.install()
     _note_compilation()
     after_import("transformers.integrations.hub_kernels", _note_hub_kernels)
-    _torch_private.when_cuda_starts(_on_cuda)
+    when_cuda_starts(_on_cuda)
 
 
 def _note_hub_kernels(_: object) -> None:
@@ -53,7 +53,7 @@ def _on_cuda() -> None:
     rank = os.environ.get("RANK", "")
     virtual_gpu.record("watching", {"rank": int(rank) if rank.isdecimal() else 0})
     _check_card()
-    _torch_private.on_out_of_memory(_on_out_of_memory)
+    on_out_of_memory(_on_out_of_memory)
     virtual_gpu.on_stray_blocks(_STRAY_BLOCKS)
     operators.watch_aten()
     distributions.accept_stand_ins()

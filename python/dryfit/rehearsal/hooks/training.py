@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from dryfit import _torch_private
+from dryfit._torch_private.loop import around_backward, is_inside_another_step, on_batch
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks import faults, labels, sites
 from dryfit.rehearsal.hooks.data import Data
@@ -156,7 +156,7 @@ class Loop:
     @faults.contained
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
         labels.label_optimizer(optimizer)
-        if _torch_private.is_inside_another_step():
+        if is_inside_another_step():
             return
         self._in_step = False
         self.enter("backward" if self._in_backward else "other")
@@ -182,8 +182,8 @@ def install() -> None:
     nn.modules.module.register_module_forward_hook(loop.after_module, always_call=True)
     register_optimizer_step_pre_hook(loop.before_step)
     register_optimizer_step_post_hook(loop.after_step)
-    _torch_private.around_backward(loop.run_backward)
-    _torch_private.on_batch(loop.on_batch, loop.data.on_exhausted)
+    around_backward(loop.run_backward)
+    on_batch(loop.on_batch, loop.data.on_exhausted)
     atexit.register(loop.find_models_once)
     create = Optimizer.__init__
 

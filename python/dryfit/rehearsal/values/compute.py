@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dryfit import _torch_private
+from dryfit._torch_private.dispatch import run_on_cpu
 from dryfit.rehearsal.values import memory, stand_ins
 from dryfit.rehearsal.values.kinds import Call, Kind, flatten
 from dryfit.rehearsal.values.memory import INVENTED, TRUE, UNKNOWN
@@ -100,7 +100,7 @@ class Computation:
             if operator.name in _CPU_EQUIVALENTS and not self._kwargs:
                 values = _CPU_EQUIVALENTS[operator.name](*self._args)
             else:
-                values = _torch_private.run_on_cpu(operator.overload, tuple(self._args), self._kwargs)
+                values = run_on_cpu(operator.overload, tuple(self._args), self._kwargs)
         except (RuntimeError, IndexError, ValueError, TypeError, Warning):
             # There is no CPU kernel for it or for its types, or stand-ins made no sense to it.
             return None

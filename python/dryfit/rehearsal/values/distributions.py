@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributions import constraints
 
-from dryfit._torch_private import unobserved
+from dryfit._torch_private.tensors import unobserved
 from dryfit.rehearsal.values import memory
 
 

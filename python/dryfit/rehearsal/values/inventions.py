@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
-from dryfit._torch_private import PRINTING_CODE
+from dryfit._torch_private.tensors import PRINTING_CODE
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks import sites
 from dryfit.rehearsal.hooks.training import loop

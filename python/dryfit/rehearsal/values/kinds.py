@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dryfit import _torch_private
+from dryfit._torch_private.dispatch import signature
 
 
 class Kind(enum.Enum):
@@ -61,7 +61,7 @@ _SECRETLY_WRITTEN = {"running_mean", "running_var"}
 class Operator:
     def __init__(self, overload: Any) -> None:
         self.overload = overload
-        self.name, parameters = _torch_private.signature(overload)
+        self.name, parameters = signature(overload)
         self.kind = _KIND_BY_NAME.get(self.name, Kind.ORDINARY)
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         names = [parameter.name for parameter in parameters]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from dryfit import _torch_private
+from dryfit._torch_private.tensors import base_of, host_view, unobserved
 from dryfit.rehearsal import virtual_gpu
 
 # As `Level` in the virtual GPU, which explains them.
@@ -38,7 +38,7 @@ def is_float(tensor: torch.Tensor) -> bool:
 
 def is_weight(tensor: torch.Tensor) -> bool:
     """Weights never count as known, so the work on the CPU ends at a model's first layer."""
-    owner = tensor if isinstance(tensor, nn.Parameter) else _torch_private.base_of(tensor)
+    owner = tensor if isinstance(tensor, nn.Parameter) else base_of(tensor)
     if not isinstance(owner, nn.Parameter) or owner.dtype in _NEVER_WEIGHTS:
         return False
     return owner.requires_grad or owner.numel() > _MAX_FROZEN_DATA
@@ -65,7 +65,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes."""
     if not tensor.is_cuda:
         return tensor
-    view = _torch_private.host_view(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+    view = host_view(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
     view = view.conj() if tensor.is_conj() else view
     return torch.neg(view) if tensor.is_neg() else view
 
@@ -120,7 +120,7 @@ def without_values(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     while start < end and virtual_gpu.first_gap(start, end, gap):
         # A gap may begin or end inside an item, if the bytes were written as another type.
         first, last = (gap[0] - tensor.data_ptr()) // item, -((tensor.data_ptr() - gap[1]) // item)
-        with _torch_private.unobserved():
+        with unobserved():
             stretch = tensor.as_strided((last - first,), (1,), tensor.storage_offset() + first)
         yield stretch
         start = gap[1]

@@ -5,24 +5,25 @@ from typing import Any
 
 import torch
 
-from dryfit import _torch_private
+from dryfit._torch_private.dispatch import intercept
+from dryfit._torch_private.tensors import sparse_parts, unobserved
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.values import inventions, memory, stand_ins
 
 
 def watch() -> None:
-    _torch_private.intercept("aten::_coalesce", lambda overload: _coalesce, sparse=True)
+    intercept("aten::_coalesce", lambda overload: _coalesce, sparse=True)
 
 
 def _coalesce(run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-    indices, values = _torch_private.sparse_parts(args[0])
+    indices, values = sparse_parts(args[0])
     virtual_gpu.enter_operator()
     try:
         # For its scratch space.
         run()
     finally:
         virtual_gpu.leave_operator()
-    with _torch_private.unobserved():
+    with unobserved():
         stand_ins.supply(indices)
         distinct, places = memory.on_host(indices).unique(dim=1, return_inverse=True)
         new_indices, new_values = (

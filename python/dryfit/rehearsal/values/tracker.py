@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dryfit._torch_private import unobserved
+from dryfit._torch_private.tensors import unobserved
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.values import compute, inventions, memory, stand_ins, transfers
 from dryfit.rehearsal.values.compute import Computation

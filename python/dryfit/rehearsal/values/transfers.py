@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dryfit._torch_private import unobserved
+from dryfit._torch_private.tensors import unobserved
 from dryfit.rehearsal.hooks import labels
 from dryfit.rehearsal.values import compute, inventions, memory, stand_ins
 from dryfit.rehearsal.values.kinds import Call
