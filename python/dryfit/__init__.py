@@ -1,7 +1,27 @@
-"""Learn whether a PyTorch training run fits in GPU memory, before it runs."""
+"""Learn whether a PyTorch training run fits in GPU memory, and make it fit."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from dryfit.errors import Error
 from dryfit.rehearsal.launch import rehearse
 from dryfit.report import Report
 
-__all__ = ["Error", "Report", "rehearse"]
+if TYPE_CHECKING:
+    from dryfit.training.backward import backward
+    from dryfit.training.chunk import chunk
+    from dryfit.training.verify import verify
+
+__all__ = ["Error", "Report", "backward", "chunk", "rehearse", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch is imported when it is first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'dryfit' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"dryfit.training.{name}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

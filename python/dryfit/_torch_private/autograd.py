@@ -1,0 +1,52 @@
+"""What autograd knows about a graph and its tensors, and the operators that the CPU runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each in-place change."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def saved(node: Any, name: str) -> Any:
+    """What a node kept of an operator's argument, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def keeps_graph() -> bool:
+    """Inside backward: whether it was called with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The live table, so that a buffer can be swapped without running the module's hooks."""
+    return module._buffers
+
+
+def uses_batch_statistics(module: torch.nn.Module) -> bool:
+    is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    return is_batch_norm and (module.training or module.running_mean is None)
+
+
+def allocator_counters(device: torch.device) -> dict[str, int]:
+    """`current`, `peak` and the running total `allocated`, at a tenth of the cost of `memory_stats`."""
+    return torch._C._cuda_memoryStats(device.index)["allocated_bytes"]["all"]  # type: ignore[no-any-return]
+
+
+class OperatorWatch(TorchDispatchMode):
+    """Tells `observe` each operator's arguments and result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observe: Callable[[Any, Any], None]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        self._observe((*args, *(kwargs or {}).values()), result)
+        return result

@@ -1,0 +1,64 @@
+"""`dryfit.backward`."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor, nn
+
+from dryfit.errors import UsageError
+from dryfit.training import ranks
+from dryfit.training.batches import tree
+from dryfit.training.losses.accumulation import Task, accumulate, jobs_of, whole_loss
+from dryfit.training.memory.limits import Limits
+from dryfit.training.model import Model
+
+
+def backward(
+    loss_fn: Callable[[Any], Tensor],
+    batch: Any,
+    *,
+    model: nn.Module,
+    scaler: Any = None,
+    weight: Callable[[Any], Any] | None = None,
+    trim: bool = True,
+    memory: int | str | None = None,
+    max_tokens: int | None = None,
+    max_rows: int | None = None,
+) -> Tensor:
+    """Add the whole batch's gradient to `.grad`, in pieces that fit, and return its loss, detached.
+
+    `loss_fn(piece)` is a mean over `weight(piece)` items. Without `weight`, they are the rows, or the labels
+    that the loss is seen to count. `scaler` is a GradScaler. `trim` drops padding from each piece.
+    One of `memory`, `max_tokens` and `max_rows` may cap the pieces, which otherwise fill the free memory.
+    """
+    task = Task(
+        forward=lambda piece: (loss_fn(piece), None),
+        backward=lambda loss: (loss if scaler is None else scaler.scale(loss)).backward(),
+        purpose=identity(loss_fn),
+        limits=Limits.parse(memory, max_tokens, max_rows),
+        trim=trim,
+        weight=weight,
+    )
+    return run(task, batch, model)
+
+
+def run(task: Task, batch: Any, module: nn.Module) -> Tensor:
+    model = Model(module, tree.tensors(batch).values())
+    replicas = ranks.replicas_in(model)
+    with ranks.failing_together(replicas, model):
+        parts = accumulate(task, batch, model, jobs_of(model))
+    for replica in replicas:
+        ranks.reduce_gradients(replica)
+    return whole_loss(parts)
+
+
+def identity(loss_fn: Any) -> Hashable:
+    """The same for a lambda or a partial that is made anew at each step."""
+    if not callable(loss_fn):
+        raise UsageError(
+            f"The first argument must be a function from a piece to its loss, not a {type(loss_fn).__name__}."
+        )
+    while isinstance(loss_fn, functools.partial):
+        loss_fn = loss_fn.func
+    return getattr(loss_fn, "__code__", type(loss_fn))

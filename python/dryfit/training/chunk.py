@@ -1,0 +1,165 @@
+"""`dryfit.chunk`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from dryfit.errors import UsageError
+from dryfit.training import ranks
+from dryfit.training.batches import tree
+from dryfit.training.batches.batch import Batch
+from dryfit.training.chunking.call import ChunkedCall
+from dryfit.training.chunking.keeper import Keeper
+from dryfit.training.job import Jobs
+from dryfit.training.memory.failures import OutOfMemory
+from dryfit.training.memory.limits import Limits
+from dryfit.training.model import Model
+from dryfit.training.schedule import is_retried
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def chunk(
+    module: Module,
+    trim: bool = True,
+    *,
+    memory: int | str | None = None,
+    max_tokens: int | None = None,
+    max_rows: int | None = None,
+) -> Module:
+    """Make `module` take a batch of any size, in pieces, with the exact gradient for any loss over its outputs.
+
+    It works in place, and returns the module. Pieces that don't fit are run again in backward, which costs a
+    second forward. `trim` drops padding from each piece; outputs hold zeros there.
+    One of `memory`, `max_tokens` and `max_rows` may cap the pieces, which otherwise fill the free memory.
+    """
+    install(module, Limits.parse(memory, max_tokens, max_rows), trim)
+    return module
+
+
+def install(module: nn.Module, limits: Limits, trim: bool, left_out: tuple[str, ...] = ()) -> None:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"`dryfit.chunk` takes a torch.nn.Module, not a {type(module).__name__}.")
+    if isinstance(module, nn.DataParallel):
+        raise UsageError(
+            "`dryfit.chunk` does not work with DataParallel. Use DistributedDataParallel and torchrun."
+        )
+    # DDP must see one forward, however many pieces there are.
+    while isinstance(module, nn.parallel.DistributedDataParallel):
+        module = module.module
+    inner = vars(module).get("forward")
+    module.forward = ChunkedForward(
+        module, inner.inner if isinstance(inner, ChunkedForward) else inner, limits, trim, left_out
+    )
+
+
+class ChunkedForward:
+    """Stands in for one instance's `forward`. Unlike a closure, it follows the module into a copy or a pickle."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        inner: Callable[..., Any] | None,
+        limits: Limits,
+        trim: bool,
+        left_out: tuple[str, ...],
+    ) -> None:
+        self.__setstate__(
+            {"module": module, "inner": inner, "limits": limits, "trim": trim, "left_out": left_out}
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("module", "inner", "limits", "trim", "left_out")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.module: nn.Module = state["module"]
+        # What the instance had in place of its class's forward.
+        self.inner: Callable[..., Any] | None = state["inner"]
+        self.limits: Limits = state["limits"]
+        self.trim: bool = state["trim"]
+        # Keys of the output that are not worth joining during training.
+        self.left_out: tuple[str, ...] = state["left_out"]
+        self.jobs, self.keeper = Jobs(), Keeper()
+        self.is_guarded, self.is_on = True, True
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        return self.inner or type(self.module).forward.__get__(self.module)
+
+    @functools.cached_property
+    def __signature__(self) -> inspect.Signature:
+        """Trainer and `generate` choose what to pass by it."""
+        return inspect.signature(self.original)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_on:
+            return self.original(*args, **kwargs)
+        names = [
+            name for name, parameter in self.__signature__.parameters.items() if parameter.kind in _POSITIONAL
+        ]
+        # A tensor that is only known by its position is told by its look, not by a name.
+        keys = [names[i] if i < len(names) and names[i] not in kwargs else i for i in range(len(args))]
+        arguments = {**dict(zip(keys, args, strict=True)), **kwargs}
+        batch = Batch(arguments, self.jobs.unbatched_shapes)
+        if not batch.rows or self._is_generating(arguments):
+            return self.original(*args, **kwargs)
+        model = Model(self.module, tree.tensors(arguments).values())
+        forward = _Forward(
+            self.original, keys, self._without_cache(arguments), self.left_out if self.module.training else ()
+        )
+        call = ChunkedCall(forward, model, batch, self.jobs.find(model, batch, self.limits), self.keeper)
+        try:
+            return call.run(trim=self.trim, is_guarded=self.is_guarded)
+        except Exception as error:
+            ranks.raise_if_stopped(error)
+            others_will_wait = (
+                isinstance(error, OutOfMemory) and torch.is_grad_enabled() and not is_retried.get()
+            )
+            if others_will_wait or model.is_sharded:
+                ranks.stop_others(error)
+            raise
+
+    def _is_generating(self, arguments: dict[Any, Any]) -> bool:
+        has_cache = any(hasattr(value, "get_seq_length") for value in arguments.values())
+        return has_cache and not torch.is_grad_enabled()
+
+    def _without_cache(self, arguments: dict[Any, Any]) -> dict[str, Any]:
+        """Hugging Face decoders build a key-value cache that nobody asked for."""
+        config = getattr(self.module, "config", None)
+        if "use_cache" in arguments or not hasattr(config, "get_text_config"):
+            return {}
+        is_theirs = type(self.module).forward.__module__.partition(".")[0] in ("transformers", "peft")
+        parameters = self.__signature__.parameters
+        takes_it = "use_cache" in parameters or (
+            is_theirs and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        )
+        has_cache = any(hasattr(value, "get_seq_length") for value in arguments.values())
+        builds_it = getattr(config.get_text_config(), "use_cache", False)  # type: ignore[union-attr]
+        return {"use_cache": False} if takes_it and builds_it and not has_cache else {}
+
+
+class _Forward:
+    """Calls the module's own forward with a piece of the arguments."""
+
+    def __init__(
+        self,
+        original: Callable[..., Any],
+        positional: list[Any],
+        extra: dict[str, Any],
+        left_out: tuple[str, ...],
+    ) -> None:
+        self._original, self._positional, self._extra, self._left_out = original, positional, extra, left_out
+
+    def __call__(self, arguments: dict[Any, Any]) -> Any:
+        keywords = {key: value for key, value in arguments.items() if key not in self._positional}
+        output = self._original(*(arguments[key] for key in self._positional), **keywords, **self._extra)
+        for key in self._left_out:
+            output.pop(key, None)
+        return output

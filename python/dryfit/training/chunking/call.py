@@ -1,0 +1,234 @@
+"""One call of a chunked module."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dryfit._core import Step
+from dryfit._torch_private.autograd import version
+from dryfit.errors import UsageError
+from dryfit.training import ranks
+from dryfit.training.batches import tree
+from dryfit.training.batches.batch import Batch
+from dryfit.training.batches.padding import Axis
+from dryfit.training.batches.trim_check import Finding, Padding
+from dryfit.training.chunking.joiner import Echo, Joiner
+from dryfit.training.chunking.keeper import Keeper, drop_all_activations
+from dryfit.training.chunking.layout import Unjoinable, survey
+from dryfit.training.chunking.tape import Call, Tape
+from dryfit.training.graph import is_reentrant_checkpoint, leaf_of, nodes
+from dryfit.training.job import Job
+from dryfit.training.memory import blocks
+from dryfit.training.memory.room import Room
+from dryfit.training.model import Model
+from dryfit.training.schedule import Schedule
+from dryfit.training.state import Autocast, own_weight_casts
+
+Forward = Callable[[Any], Any]
+
+# Where backward can't be tried in advance, it is taken to need this much more than the forward.
+_BACKWARD_FACTOR = 1.3
+_MAX_PROBES = 12
+
+
+class ChunkedCall:
+    def __init__(self, forward: Forward, model: Model, batch: Batch, job: Job, keeper: Keeper) -> None:
+        self._forward, self._model, self._batch, self._job, self._keeper = forward, model, batch, job, keeper
+        self._room = Room(model, job.limits)
+        arguments = tree.tensors(batch.value).values()
+        self._needs_graph = torch.is_grad_enabled() and any(
+            t.requires_grad for t in (*model.trainable, *arguments)
+        )
+        self._joiner: Joiner | None = None
+        self._result: Any = None
+        self._probed: set[tuple[Any, ...]] = set()
+
+    def run(self, *, trim: bool, is_guarded: bool) -> Any:
+        job, batch, model = self._job, self._batch, self._model
+        self._room.check_limit()
+        obstacle = batch.obstacle()
+        if obstacle is None and batch.rows > 1:
+            obstacle = job.obstacle or (model.obstacle() if is_guarded else None)
+        if obstacle is None:
+            try:
+                return self._in_pieces(trim and model.obstacle() is None, is_guarded)
+            except Unjoinable as reason:
+                obstacle = job.obstacle = str(reason)
+                self._joiner = None
+                if model.is_sharded:
+                    raise UsageError(f"The batch can't be split: {obstacle}") from None
+        return self._whole(obstacle)
+
+    def _whole(self, obstacle: str) -> Any:
+        schedule = Schedule(
+            self._model, self._batch, self._job, lambda: self._room.to_plan(0), obstacle=obstacle
+        )
+
+        def work(step: Step) -> None:
+            with schedule.measured(step):
+                self._result = self._forward(self._batch.value)
+                schedule.finish(step)
+
+        schedule.run(work, work, drop_all_activations)
+        return self._result
+
+    def _in_pieces(self, trim: bool, is_guarded: bool) -> Any:
+        job, batch, model = self._job, self._batch, self._model
+        if self._needs_graph:
+            self._keeper.begin_call(model, self._room)
+        self._trimmed = self._trimmable() if trim else []
+        schedule = self._schedule = Schedule(
+            model, batch, job, self._room_to_plan, [a for a, _ in self._trimmed]
+        )
+        self._is_guarded = is_guarded
+        if model.is_sharded and ranks.on_any_rank(model, job.layout is None):
+            job.layout = survey(schedule, self._forward, is_guarded)
+        if self._needs_graph:
+            self._call = Call(model.devices, model.modules, [*model.parameters, *batch.unbatched.values()])
+        schedule.run(self._work, lambda step: self._run_piece(step, is_filler=True), drop_all_activations)
+        if self._needs_graph:
+            self._keeper.end_call()
+        return self._joiner.result() if self._joiner else self._result
+
+    def _trimmable(self) -> list[tuple[Axis, Finding]]:
+        found = self._job.trim_check.findings(self._model, self._batch, self._forward)
+        for axis, finding in found:
+            if finding.padding is Padding.CHANGES_RESULTS and axis.is_declared and not axis.pads_left:
+                raise UsageError(
+                    "The chunked module's output changes when padding is trimmed, so padded positions reach it, as "
+                    "in pooling without the mask. Mask them, or pass `trim=False` to `dryfit.chunk`."
+                )
+        # A causal loss reads the last padded position on the left, so outputs with positions keep them all.
+        return [
+            (axis, finding)
+            for axis, finding in found
+            if finding.padding is Padding.IS_HARMLESS
+            and not (axis.pads_left and any(finding.length_dims.values()))
+        ]
+
+    def _room_to_plan(self) -> int:
+        if not self._needs_graph:
+            return self._room.to_plan(0)
+        # The joined outputs exist by now if there are any. Their gradient does not.
+        return self._keeper.room_to_plan(self._joiner.bytes if self._joiner else 0)
+
+    def _work(self, step: Step) -> None:
+        shape = (len(step.rows), *step.widths, step.by_blocks)
+        is_new = step.measure and shape not in self._probed and len(self._probed) < _MAX_PROBES
+        if self._needs_graph and is_new and not self._model.is_sharded:
+            self._probe(step)
+            self._probed.add(shape)
+        else:
+            self._run_piece(step)
+
+    def _probe(self, step: Step) -> None:
+        """A forward and a backward that are thrown away. A failure here can be tried again, unlike a later one."""
+        schedule, model = self._schedule, self._model
+        self._keeper.drop_all()
+        with model.trial(as_compiled=True), schedule.measured(step) as meter, contextlib.ExitStack() as hooks:
+            assert meter
+            piece = tree.map_tensors(_cut_from_graph, schedule.take(step))
+            with schedule.blocks_for(step), self._blaming_inputs(step):
+                outputs = [t for t in tree.tensors(self._forward(piece)).values() if t.grad_fn]
+            graph = nodes(outputs)
+            leaves = [leaf for node in graph if (leaf := leaf_of(node)) is not None]
+            if not leaves or any(map(is_reentrant_checkpoint, graph)):
+                meter.factor = _BACKWARD_FACTOR
+                return
+            for leaf in leaves:
+                hooks.callback(leaf.register_hook(_discard).remove)
+            del graph
+            meter.before_backward(outputs, accumulates=False)
+            with Autocast(model.devices).replayed(enabled=False):
+                torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
+
+    def _run_piece(self, step: Step, *, is_filler: bool = False) -> None:
+        schedule, job = self._schedule, self._job
+        is_as_given = schedule.is_whole(step) and all(
+            w == a.width for a, w in zip(schedule.trimmed, step.widths, strict=False)
+        )
+        if is_as_given and not self._model.is_sharded:
+            self._result = self._record(step, self._forward)
+            schedule.finish(step)
+            return
+        if job.layout is None:
+            job.layout = survey(schedule, self._forward, self._is_guarded)
+        self._joiner = self._joiner or Joiner(self._batch, job.layout, self._trimmed)
+        output = self._record(step, self._forward_with_echoes)
+        is_first = self._joiner.prepare(output)
+        self._joiner.add(output, step, is_filler=is_filler)
+        if not is_filler:
+            schedule.finish(step)
+        if is_first or step.measure:
+            schedule.replan()
+
+    def _record(self, step: Step, forward: Forward) -> Any:
+        schedule, keeper, model = self._schedule, self._keeper, self._model
+        if not self._needs_graph:
+            with schedule.measured(step), own_weight_casts():
+                return forward(schedule.take(step))
+        keep = keeper.make_room(step, schedule)
+        tape = Tape(
+            _Rerun(forward, schedule.take(step), model if step.by_blocks else None), self._call, keeper
+        )
+        if step.measure and model.is_sharded:
+            with schedule.measured(step) as meter:
+                assert meter
+                meter.factor = _BACKWARD_FACTOR
+                output = tape.record(keep=True)
+            tape.drop()
+        else:
+            output = tape.record(keep=keep)
+        keeper.add(tape, step, schedule, is_kept=keep)
+        return output
+
+    @property
+    def _forward_with_echoes(self) -> Forward:
+        """It must not hold this call, whose outputs would then be kept alive by their own graph."""
+        forward, per_row = self._forward, set(self._batch.tensors)
+
+        def run(piece: Any) -> Any:
+            given = {path: (t, version(t)) for path, t in tree.tensors(piece).items() if path in per_row}
+            output = forward(piece)
+            unchanged = {id(t): Echo(path) for path, (t, before) in given.items() if version(t) == before}
+            return tree.map_tensors(lambda tensor: unchanged.get(id(tensor), tensor), output)
+
+        return run
+
+    @contextlib.contextmanager
+    def _blaming_inputs(self, step: Step) -> Any:
+        try:
+            yield
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not self._schedule.is_whole(step) and (reason := self._batch.blame(error)):
+                raise Unjoinable(reason) from error
+            raise
+
+
+class _Rerun:
+    """A forward on fresh copies of one piece."""
+
+    def __init__(self, forward: Forward, piece: Any, by_blocks: Model | None) -> None:
+        self._forward, self._piece, self._by_blocks = forward, piece, by_blocks
+
+    def __call__(self) -> Any:
+        with blocks.checkpointed(self._by_blocks) if self._by_blocks else contextlib.nullcontext():
+            return self._forward(tree.map_tensors(_copy, self._piece))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
+
+
+def _cut_from_graph(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_().clone() if tensor.grad_fn else tensor
+
+
+def _discard(gradient: Tensor | None) -> Tensor | None:
+    """Frees each gradient at once, as adding it to an earlier one would."""
+    if gradient is None or gradient.layout is not torch.strided:
+        return None
+    return gradient.new_zeros(()).expand_as(gradient)

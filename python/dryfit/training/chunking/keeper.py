@@ -1,0 +1,184 @@
+"""Decides which of a chunked module's pieces keep their activations.
+
+The newest are kept. Backward reaches them first and frees them, so a recomputed piece has all the room.
+"""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dryfit._core import Step
+from dryfit._torch_private.autograd import allocator_counters
+from dryfit._torch_private.loop import around_backward
+from dryfit.training import ranks
+from dryfit.training.chunking.tape import Tape
+from dryfit.training.job import Job
+from dryfit.training.memory.failures import OutOfMemory, is_out_of_memory, release
+from dryfit.training.memory.room import Room
+from dryfit.training.model import Model, total_bytes
+from dryfit.training.schedule import Schedule, is_retried, lower_memory
+
+# What the rest of the step takes can grow with the batch.
+_OUTSIDE_MARGIN = 1.5
+# Until a step has been seen, this share of the room is left for what the rest of it holds during backward.
+_FIRST_STEP_MARGIN = 0.05
+
+_keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
+
+
+@dataclass
+class _Piece:
+    step: Step
+    job: Job
+    # The room that it was planned for, before `Keeper._late` was taken off.
+    room: int
+    held: int = 0
+    load: float = 0
+
+
+class Keeper:
+    """A step is the calls from one backward to the next."""
+
+    def __init__(self) -> None:
+        self._pieces: weakref.WeakKeyDictionary[Tape, _Piece] = weakref.WeakKeyDictionary()
+        self._kept: deque[weakref.ref[Tape]] = deque()
+        self._has_seen_step = False
+        self._is_in_forward = False
+        self._in_backward: _Piece | None = None
+        # How far memory rose above the level at the end of a call, in the last step and in this one.
+        self._outside = self._outside_now = 0
+        # How much less room a piece found in backward than in forward.
+        self._late = self._late_now = 0
+        self._mark: dict[str, int] | None = None
+        self._parameters: list[Any] = []
+        _keepers.add(self)
+        _explain_backward_failures()
+
+    def begin_call(self, model: Model, room: Room) -> None:
+        self._device, self._room = model.device, room
+        self._is_spread = len({parameter.device for parameter in model.parameters}) > 1
+        self._parameters = model.trainable
+        if not self._is_in_forward:
+            self._is_in_forward = True
+            self._outside, self._outside_now = self._outside_now, 0
+            self._late, self._late_now = self._late_now, 0
+        self._note_outside()
+
+    def end_call(self) -> None:
+        if self._device.type == "cuda":
+            self._shrink(lambda: self._room.free() < self._outside * _OUTSIDE_MARGIN)
+            self._mark = allocator_counters(self._device)
+
+    def room_to_plan(self, outputs: int) -> int:
+        """The pieces' gradients add up in a buffer, beside any that are in `.grad`."""
+        others = (keeper._parameters for keeper in _keepers if keeper is not self and keeper._is_in_forward)
+        gradients = total_bytes(self._parameters) + sum(
+            total_bytes(p for p in ps if p.grad is None) for ps in others
+        )
+        room = self._room.to_plan(gradients + outputs, self._held())
+        return max(room - self._late, 0) if self._has_seen_step else int(room * (1 - _FIRST_STEP_MARGIN))
+
+    def make_room(self, step: Step, schedule: Schedule) -> bool:
+        """Drops the oldest activations until the piece fits, and says whether it may keep its own."""
+        load = schedule.job.planner.load(step)
+        if load is None:
+            spare = schedule.planned_room - (schedule.planned_room if step.bytes is None else step.bytes)
+            self._shrink(lambda: self._held() > spare)
+        else:
+            self._shrink(lambda: sum(piece.load for piece in self._kept_pieces()) + load > 1 + 1e-9)
+        # Ranks that chose differently would disagree on backward's collectives.
+        return self._has_seen_step and not schedule.model.is_sharded
+
+    def add(self, tape: Tape, step: Step, schedule: Schedule, *, is_kept: bool) -> None:
+        piece = self._pieces[tape] = _Piece(step, schedule.job, schedule.planned_room + self._late)
+        if is_kept:
+            piece.held, piece.load = tape.held_bytes(), schedule.job.planner.load(step) or 0
+            self._kept.append(weakref.ref(tape))
+
+    def drop_all(self) -> bool:
+        had_some = bool(self._kept_pieces())
+        self._shrink(lambda: True)
+        return had_some
+
+    def on_use(self, tape: Tape) -> None:
+        # A forward that differentiates uses its tape before it is added.
+        if piece := self._pieces.get(tape):
+            self._in_backward = piece
+            if self._is_in_forward:
+                self._note_outside()
+                self._is_in_forward, self._has_seen_step = False, True
+
+    def on_recompute(self, tape: Tape) -> None:
+        piece = self._pieces.get(tape)
+        # With several devices, backward works on several pieces at once.
+        if piece is None or self._is_spread:
+            return
+        self.drop_all()
+        self._kept.append(weakref.ref(tape))
+        if self._device.type == "cuda":
+            self._late_now = max(self._late_now, piece.room - self._room.to_plan(0))
+
+    def _note_outside(self) -> None:
+        if self._mark:
+            mark, now = self._mark, allocator_counters(self._device)
+            rise = min(now["allocated"] - mark["allocated"], now["peak"] - mark["current"])
+            self._outside_now, self._mark = max(self._outside_now, rise), None
+
+    def _kept_pieces(self) -> list[_Piece]:
+        return [self._pieces[tape] for reference in self._kept if (tape := reference())]
+
+    def _held(self) -> int:
+        return sum(piece.held for piece in self._kept_pieces())
+
+    def _shrink(self, is_too_much: Callable[[], bool]) -> None:
+        self._kept = deque(reference for reference in self._kept if reference())
+        while self._kept and is_too_much():
+            if tape := self._kept.popleft()():
+                tape.drop()
+
+    def _advise(self, piece: _Piece) -> str:
+        piece.job.planner.back_off(piece.step)
+        drop_all_activations()
+        release(self._device)
+        in_use = self._room.in_use() + self._room.missing_gradients()
+        free = max(self._room.free() - self._room.missing_gradients(), 0)
+        return lower_memory(in_use, min(free, piece.step.bytes or free))
+
+
+def drop_all_activations() -> bool:
+    """Of every chunked module. False if there were none."""
+    return sum(keeper.drop_all() for keeper in _keepers) > 0
+
+
+@functools.cache
+def _explain_backward_failures() -> None:
+    """Autograd has no hook for errors, so its entry point is wrapped, once a module is chunked."""
+
+    def wrap(run: Callable[[], Any]) -> Any:
+        try:
+            return run()
+        except Exception as error:
+            ranks.raise_if_stopped(error)
+            active = [(keeper, keeper._in_backward) for keeper in _keepers if keeper._in_backward]
+            if (
+                not active
+                or is_retried.get()
+                or isinstance(error, OutOfMemory)
+                or not is_out_of_memory(error)
+            ):
+                raise
+            advice = [keeper._advise(piece) for keeper, piece in active]
+            failure = OutOfMemory(
+                "Memory ran out in the backward of a chunked module, where a piece can't be tried again. "
+                f"{advice[0][:-1]} in `dryfit.chunk`. The gradients may hold part of this batch."
+            )
+            ranks.stop_others(failure)
+            raise failure from error
+        finally:
+            for keeper in _keepers:
+                keeper._in_backward = None
+
+    around_backward(wrap)

@@ -1,0 +1,175 @@
+"""One piece's saved activations, which may be dropped at any time and are then recomputed.
+
+`torch.utils.checkpoint` must choose before the forward whether to keep them. Choosing later lets a call keep all
+that fits, and give it up when a later call needs the room.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from dryfit._torch_private.autograd import keeps_graph, version
+from dryfit.errors import Error
+from dryfit.training.batches import tree
+from dryfit.training.batches.trim_check import differs
+from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts, values_are_invented
+
+_SAMPLE_SIZE = 512
+# Wide enough for kernels that add in any order in half precision.
+_SAMPLE_TOLERANCE = 0.02
+
+
+class Owner(Protocol):
+    def on_use(self, tape: "Tape") -> None: ...
+    def on_recompute(self, tape: "Tape") -> None: ...
+
+
+class Call:
+    """What all pieces of one call must find unchanged when they are recomputed."""
+
+    def __init__(
+        self, devices: list[torch.device], modules: dict[str, torch.nn.Module], fixed: list[Tensor]
+    ) -> None:
+        self.devices = devices
+        self.autocast = Autocast(devices)
+        self.buffers = Buffers(modules)
+        self.fixed = fixed
+        self.versions = list(map(version, fixed))
+
+    @functools.cached_property
+    def fixed_storages(self) -> dict[int, int]:
+        return _storages(self.fixed)
+
+
+class _Slot:
+    """Autograd holds one for each saved tensor, and lets go of it once it is used."""
+
+    __slots__ = ("__weakref__", "shape", "tape", "tensor", "version")
+
+    def __init__(self, tape: "Tape", tensor: Tensor) -> None:
+        self.tape = tape
+        self.shape = None if tensor.is_nested else tensor.shape
+        self.tensor: Tensor | None = None
+
+    def fill(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor.detach(), version(tensor)
+
+
+class Tape:
+    """`forward` must give the same result each time, so it has to copy inputs that a model might edit."""
+
+    def __init__(self, forward: Callable[[], Any], call: Call, owner: Owner) -> None:
+        self._forward, self._call, self._owner = forward, call, owner
+        self._randomness = Randomness(call.devices)
+        self._slots: list[weakref.ref[_Slot]] = []
+        self._samples: list[Tensor] = []
+        self._was_recomputed = False
+        # Backward has a thread for each device.
+        self._lock = threading.RLock()
+
+    def record(self, *, keep: bool) -> Any:
+        def pack(tensor: Tensor) -> _Slot:
+            slot = _Slot(self, tensor)
+            self._slots.append(weakref.ref(slot))
+            if keep:
+                slot.fill(tensor)
+            return slot
+
+        with own_weight_casts(), torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+            output = self._forward()
+        self._samples = _sample(output)
+        return output
+
+    def drop(self) -> None:
+        for slot in self._live():
+            slot.tensor = None
+
+    def held_bytes(self) -> int:
+        """Without the weights and arguments, which stay when it is dropped."""
+        held = _storages([slot.tensor for slot in self._live()])
+        return sum(size for address, size in held.items() if address not in self._call.fixed_storages)
+
+    def fetch(self, slot: _Slot) -> Tensor:
+        with self._lock:
+            self._owner.on_use(self)
+            if slot.tensor is None:
+                self._owner.on_recompute(self)
+                self._recompute()
+            tensor = slot.tensor
+            assert tensor is not None
+            if self._was_recomputed and keeps_graph():
+                slot.tensor = None
+        # Autograd skips this check for tensors that hooks have saved.
+        if version(tensor) != slot.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a {tensor.dtype} tensor of shape {slot.shape} in a chunked module"
+            )
+        return tensor
+
+    def _live(self) -> list[_Slot]:
+        return [slot for reference in self._slots if (slot := reference())]
+
+    def _recompute(self) -> None:
+        call = self._call
+        if list(map(version, call.fixed)) != call.versions:
+            raise Error(
+                "A weight or an argument of a chunked module was changed in place between its forward and its "
+                "backward. Call `backward()` before the optimizer's step, or pass a copy of the argument."
+            )
+        references = iter(self._slots)
+
+        def pack(tensor: Tensor) -> Tensor | None:
+            reference = next(references, None)
+            slot = reference() if reference else None
+            if reference is None or (slot and slot.shape is not None and slot.shape != tensor.shape):
+                raise _diverged()
+            if slot:
+                slot.fill(tensor)
+            # The forward itself may differentiate.
+            return tensor.detach()
+
+        replayed = self._randomness.replayed(), call.autocast.replayed(), call.buffers.replayed()
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+        with torch.enable_grad(), replayed[0], replayed[1], replayed[2], own_weight_casts(), hooks:
+            samples = _sample(self._forward())
+        self._was_recomputed = True
+        is_same_graph = next(references, None) is None and len(samples) == len(self._samples)
+        if not is_same_graph or any(
+            new.shape != old.shape or differs(new, old, _SAMPLE_TOLERANCE)
+            for new, old in zip(samples, self._samples, strict=True)
+        ):
+            raise _diverged()
+
+
+def _unpack(slot: _Slot) -> Tensor:
+    return slot.tape.fetch(slot)
+
+
+def _sample(output: Any) -> list[Tensor]:
+    """A few numbers of each output, by which a different forward would be noticed."""
+    samples = []
+    for tensor in tree.tensors(output).values():
+        if tensor.requires_grad and tensor.layout is torch.strided and not values_are_invented(tensor.device):
+            count = min(tensor.numel(), _SAMPLE_SIZE)
+            places = torch.arange(count, device=tensor.device) * (tensor.numel() - 1) // max(count - 1, 1)
+            samples.append(tensor.detach().take(places))
+    return samples
+
+
+def _storages(tensors: list[Any]) -> dict[int, int]:
+    plain = (t for t in tensors if type(t) in (Tensor, torch.nn.Parameter) and t.layout is torch.strided)
+    return {storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in plain)}
+
+
+def _diverged() -> Error:
+    return Error(
+        "A chunked module gave a different result when it was run again for backward, so its gradient would be "
+        "wrong. Until `backward()` has run, leave its mode, adapters and frozen parts as they were. Draw its "
+        "random numbers from the global generators, and keep no state in its forward."
+    )

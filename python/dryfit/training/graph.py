@@ -1,0 +1,27 @@
+"""Walks an autograd graph."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+
+def nodes(outputs: Iterable[Tensor]) -> set[Any]:
+    pending = [output.grad_fn for output in outputs if output.grad_fn]
+    found = set(pending)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in found:
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose `.grad` this node adds to."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[no-any-return]
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """Such a node runs a backward of its own, on a graph that can't be seen from outside."""
+    return type(node).__name__ == "CheckpointFunctionBackward"

@@ -1,0 +1,124 @@
+"""Reads from a loss's graph what it was divided by."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from dryfit._torch_private.autograd import saved
+from dryfit.training.batches.padding import IGNORED_LABEL
+
+_MEAN, _SUM = 1, 2
+_MAX_NODES = 200
+# Between a mean and the loss, these keep it a mean.
+_LINEAR = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Neg",
+    "ToCopy",
+    "Clone",
+    "Alias",
+    "View",
+    "Squeeze",
+    "Unsqueeze",
+    "Stack",
+)
+_ELEMENTWISE_LOSSES = (
+    "MseLoss",
+    "BinaryCrossEntropy",
+    "BinaryCrossEntropyWithLogits",
+    "SmoothL1Loss",
+    "HuberLoss",
+)
+_SELECTIONS = ("Index", "MaskedSelect")
+
+
+@dataclass(frozen=True)
+class Term:
+    """One mean inside a loss."""
+
+    count: float
+    # The count may be of labels or of a mask's ones. Otherwise it follows from a shape.
+    is_selective: bool = True
+    # Of a cross-entropy:
+    target: Tensor | None = None
+    ignored: int = IGNORED_LABEL
+    class_weights: Tensor | None = None
+    classes: int = 0
+
+
+def terms_of(loss: Tensor) -> list[Term]:
+    """Empty where the graph doesn't show them, as after `torch.compile` or in a fused loss."""
+    found: list[Term] = []
+    pending: list[Any] = [loss.grad_fn]
+    for _ in range(_MAX_NODES):
+        if not pending:
+            break
+        node = pending.pop()
+        if term := _read(node):
+            found.append(term)
+        elif _kind(node) in _LINEAR or (_kind(node) == "Mean" and saved(node, "self_sym_numel") == 1):
+            pending.extend(reversed(_inputs(node)))
+    return found
+
+
+def _read(node: Any) -> Term | None:
+    kind = _kind(node)
+    if kind.startswith("NllLoss") and saved(node, "reduction") == _MEAN:
+        return _cross_entropy(node, None)
+    if (
+        kind == "Div"
+        and (total := _sum_under(_inputs(node)[0]))
+        and _inputs(node)[-1] in (None, _inputs(node)[0])
+    ):
+        divisor = saved(node, "other")
+        if divisor is not None and getattr(divisor, "ndim", 0) == 0:
+            is_cross_entropy = _kind(total).startswith("NllLoss")
+            return _cross_entropy(total, float(divisor)) if is_cross_entropy else Term(float(divisor))
+    if type(node).__name__ == "MeanBackward0" and saved(node, "self_sym_sizes") != ():
+        return Term(saved(node, "self_sym_numel"), _is_selected(_inputs(node)[0]))
+    if kind in _ELEMENTWISE_LOSSES and saved(node, "reduction") == _MEAN:
+        return Term(saved(node, "self").numel(), _is_selected(_inputs(node)[0]))
+    return None
+
+
+def _cross_entropy(node: Any, divisor: float | None) -> Term:
+    target, weights = saved(node, "target"), saved(node, "weight")
+    # PyTorch hands this signed number over as an unsigned one.
+    ignored = (saved(node, "ignore_index") + (1 << 63)) % (1 << 64) - (1 << 63)
+    if divisor is None:
+        divisor = float(label_weights(target, ignored, weights).sum())
+    scores = saved(node, "self")
+    return Term(divisor, True, target, ignored, weights, scores.shape[min(1, scores.ndim - 1)])
+
+
+def label_weights(labels: Tensor, ignored: int, class_weights: Tensor | None) -> Tensor:
+    counted = labels != ignored
+    if class_weights is None:
+        return counted
+    classes = labels.to(class_weights.device).long().clamp(0, len(class_weights) - 1)
+    return class_weights.detach()[classes] * counted.to(class_weights.device)
+
+
+def _sum_under(node: Any) -> Any:
+    while _kind(node) in ("Neg", "ToCopy"):
+        node = _inputs(node)[0]
+    is_summed_loss = _kind(node).startswith("NllLoss") or _kind(node) in _ELEMENTWISE_LOSSES
+    is_sum = type(node).__name__ == "SumBackward0" or (is_summed_loss and saved(node, "reduction") == _SUM)
+    return node if is_sum else None
+
+
+def _is_selected(node: Any) -> bool:
+    while _kind(node) in ("Neg", "ToCopy", "Abs", "Pow", "Sub"):
+        node = _inputs(node)[0]
+    return _kind(node) in _SELECTIONS
+
+
+def _kind(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [following for following, _ in node.next_functions]

@@ -1,0 +1,112 @@
+"""What planning needs to know about a model, as it stands at one call."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dryfit._torch_private.autograd import uses_batch_statistics
+from dryfit.errors import UsageError
+from dryfit.training.state import Buffers, Randomness, own_weight_casts, uncompiled
+
+
+@dataclass(frozen=True)
+class Size:
+    modules: int
+    dense_weights: int
+    weight_bytes: int
+    gradient_bytes: int
+    width: int
+
+
+class Model:
+    def __init__(self, module: nn.Module, inputs: Iterable[Tensor] = ()) -> None:
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"The model must be a torch.nn.Module, not a {type(module).__name__}.")
+        self.module = module
+        self.modules = dict(module.named_modules())
+        self.parameters = [p for p in module.parameters() if not nn.parameter.is_lazy(p)]
+        self.trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
+        places = dict.fromkeys(tensor.device for tensor in (*self.parameters, *inputs))
+        self.devices = [device for device in places if device.type != "meta"] or [torch.device("cpu")]
+        self.device = next((device for device in self.devices if device.type != "cpu"), self.devices[0])
+
+    @functools.cached_property
+    def is_sharded(self) -> bool:
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        if fsdp and any(
+            isinstance(module, fsdp.FullyShardedDataParallel) for module in self.modules.values()
+        ):
+            raise UsageError(
+                "dryfit does not split batches under FullyShardedDataParallel. Use `fully_shard`."
+            )
+        return bool(fsdp and any(isinstance(module, fsdp.FSDPModule) for module in self.modules.values()))
+
+    @functools.cached_property
+    def pretrained(self) -> list[Any]:
+        """The Hugging Face models inside, outermost first."""
+        base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+        return [module for module in self.modules.values() if isinstance(module, base)]
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether its own loss shifts the labels by one."""
+        if not self.pretrained or getattr(self.pretrained[0].config, "is_encoder_decoder", False):
+            return False
+        names = " ".join(kind.__name__ for kind in type(self.pretrained[0]).__mro__)
+        kinds = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        return any(kind in names for kind in kinds) and "XLNet" not in names and "XLMWith" not in names
+
+    @property
+    def has_relative_positions(self) -> bool:
+        names = ("rope_parameters", "rope_theta", "relative_attention_num_buckets")
+        return bool(self.pretrained) and any(getattr(self.pretrained[0].config, name, None) for name in names)
+
+    def size(self) -> Size:
+        tables = [
+            module for module in self.modules.values() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        ]
+        looked_up = {id(table.weight) for table in tables}
+        looked_up -= {id(module.weight) for module in self.modules.values() if type(module) is nn.Linear}
+        return Size(
+            modules=len(self.modules),
+            dense_weights=sum(p.numel() for p in self.parameters if id(p) not in looked_up),
+            weight_bytes=total_bytes(self.parameters),
+            gradient_bytes=total_bytes(self.trainable),
+            width=max((table.embedding_dim for table in tables), default=1024),
+        )
+
+    def obstacle(self) -> str | None:
+        """Why a row's output depends on the other rows."""
+        for name, module in self.modules.items():
+            if uses_batch_statistics(module):
+                return (
+                    f"`{name or 'the model'}` is a {type(module).__name__} that normalises over all rows. "
+                    "Put the BatchNorm layers in eval mode, with running statistics, or use GroupNorm."
+                )
+        return None
+
+    @contextlib.contextmanager
+    def trial(self, *, as_compiled: bool = False) -> Iterator[None]:
+        """For a forward that is no part of training: it leaves the random streams and the buffers as they were."""
+        mode = contextlib.nullcontext() if as_compiled else uncompiled()
+        with mode, Randomness(self.devices).replayed(), Buffers(self.modules).replayed(), own_weight_casts():
+            yield
+
+
+def total_bytes(tensors: Iterable[Tensor | None]) -> int:
+    """Of this rank's shards. A sparse tensor counts for nothing."""
+    shards = (local(tensor) for tensor in tensors if tensor is not None)
+    return sum(shard.nbytes for shard in shards if shard.layout is torch.strided)
+
+
+def local(tensor: Tensor) -> Tensor:
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()  # type: ignore[no-any-return]
