@@ -14,6 +14,11 @@ from dryfit._torch_private.autograd import uses_batch_statistics
 from dryfit.errors import UsageError
 from dryfit.training.state import Buffers, Randomness, own_weight_casts, uncompiled
 
+BALANCING_LOSS = (
+    "the mixture of experts' auxiliary loss balances the experts over all rows together. "
+    "Turn it off with `output_router_logits=False`."
+)
+
 
 @dataclass(frozen=True)
 class Size:

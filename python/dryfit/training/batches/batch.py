@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from dryfit.training.memory.failures import is_out_of_memory
 
 # For the cost, this many numbers of an image or a waveform count as a token.
 _NUMBERS_PER_TOKEN = 768
-_PACKING_NAMES = ("grid_thw", "cu_seq", "edge_index", "offsets")
+_PACKING_NAMES = ("grid_thw", "cu_seq", "offsets")
 _PER_ITEM_NAMES = ("pixel_values", "patches", "input_features", "image_sizes")
 
 
@@ -109,9 +108,7 @@ class Batch:
                 return (
                     f"{tree.show(path)} is a {type(leaf).__name__}, whose rows can't be told apart. {way_out}"
                 )
-        packing = [
-            path for path in self.leaves if _is_named(path, _PACKING_NAMES) and self.leaves[path] is not None
-        ]
+        packing = [path for path, leaf in self.leaves.items() if _marks_packing(path, leaf)]
         flattened = [path for path, leaf in self.unbatched.items() if self._is_flattened(path, leaf)]
         if flattened or packing:
             names = " and ".join(map(tree.show, dict.fromkeys(flattened + packing)))
@@ -157,17 +154,21 @@ def _count_rows(value: Any, leaves: dict[Path, Any], shared: dict[Path, torch.Si
     for path, tensor in tensors.items():
         if tree.name(path) in ("input_ids", "inputs_embeds") and not isinstance(path[-1], int):
             return len(tensor)
-    votes = {path: len(leaf) for path, leaf in tensors.items() if shared.get(path) != leaf.shape}
-    votes = votes or {path: len(leaf) for path, leaf in tensors.items()}
-    lists = {path: _outermost_list(value, path) for path in votes}
-    outside = [rows for path, rows in votes.items() if lists[path] is None]
-    if not outside and len(set(votes.values())) > 1:
+    tensors = {path: leaf for path, leaf in tensors.items() if shared.get(path) != leaf.shape} or tensors
+    lists = {path: _outermost_list(value, path) for path in tensors}
+    outside = {len(tensor) for path, tensor in tensors.items() if lists[path] is None}
+    for start in dict.fromkeys(filter(None, lists.values())):
         # Rows of different shapes, such as images and their boxes, come as lists.
-        return len(tree.at(value, next(iter(lists.values())) or ()))
-    counts = Counter(outside or votes.values())
-    first = next(iter(counts))
-    # The first tensor nearly always has the rows. Several others that agree overrule it.
-    return max(counts, key=lambda rows: (counts[rows] if rows != 1 or first == 1 else 0, rows == first))
+        items = len(tree.at(value, start))
+        sizes = {len(tensor) for path, tensor in tensors.items() if lists[path] == start}
+        is_batched = len(sizes) == 1 and (not outside or sizes <= outside)
+        if not is_batched and (not outside or items in outside):
+            return items
+    first, *others = tensors.values()
+    if any(len(other) == len(first) for other in others):
+        return len(first)
+    # A lone vector ahead of the inputs is more likely a setting than the rows.
+    return len(next((tensor for tensor in tensors.values() if tensor.ndim > 1), first))
 
 
 def _outermost_list(value: Any, path: Path) -> Path | None:
@@ -199,6 +200,13 @@ def _is_sequence(tensor: Tensor) -> bool:
 
 def _is_named(path: Path, words: tuple[str, ...]) -> bool:
     return any(word in tree.name(path) for word in words)
+
+
+def _marks_packing(path: Path, leaf: Any) -> bool:
+    if not (_is_named(path, _PACKING_NAMES) and isinstance(leaf, Tensor) and is_integer(leaf)):
+        return False
+    # As EmbeddingBag takes them, they rise from 0.
+    return "offsets" not in tree.name(path) or (leaf.ndim == 1 and len(leaf) > 1 and int(leaf[0]) == 0)
 
 
 def _hides_tensors(leaf: Any) -> bool:

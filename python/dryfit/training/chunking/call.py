@@ -38,6 +38,7 @@ class ChunkedCall:
     def __init__(self, forward: Forward, model: Model, batch: Batch, job: Job, keeper: Keeper) -> None:
         self._forward, self._model, self._batch, self._job, self._keeper = forward, model, batch, job, keeper
         self._room = Room(model, job.limits)
+        self._schedule: Schedule
         arguments = tree.tensors(batch.value).values()
         self._needs_graph = torch.is_grad_enabled() and any(
             t.requires_grad for t in (*model.trainable, *arguments)
@@ -60,12 +61,14 @@ class ChunkedCall:
                 self._joiner = None
                 if model.is_sharded:
                     raise UsageError(f"The batch can't be split: {obstacle}") from None
+            finally:
+                # It refers back to this call, and that cycle would hold the outputs until the next collection.
+                vars(self).pop("_schedule", None)
         return self._whole(obstacle)
 
     def _whole(self, obstacle: str) -> Any:
-        schedule = Schedule(
-            self._model, self._batch, self._job, lambda: self._room.to_plan(0), obstacle=obstacle
-        )
+        room = self._room
+        schedule = Schedule(self._model, self._batch, self._job, lambda: room.to_plan(0), obstacle=obstacle)
 
         def work(step: Step) -> None:
             with schedule.measured(step):

@@ -111,7 +111,7 @@ class Keeper:
                 self._note_outside()
                 self._is_in_forward, self._has_seen_step = False, True
 
-    def on_recompute(self, tape: Tape) -> None:
+    def before_recompute(self, tape: Tape) -> None:
         piece = self._pieces.get(tape)
         # With several devices, backward works on several pieces at once.
         if piece is None or self._is_spread:
@@ -120,6 +120,10 @@ class Keeper:
         self._kept.append(weakref.ref(tape))
         if self._device.type == "cuda":
             self._late_now = max(self._late_now, piece.room - self._room.to_plan(0))
+
+    def after_recompute(self, tape: Tape) -> None:
+        if piece := self._pieces.get(tape):
+            piece.held = tape.held_bytes()
 
     def _note_outside(self) -> None:
         if self._mark:
@@ -145,7 +149,7 @@ class Keeper:
         release(self._device)
         in_use = self._room.in_use() + self._room.missing_gradients()
         free = max(self._room.free() - self._room.missing_gradients(), 0)
-        return lower_memory(in_use, min(free, piece.step.bytes or free))
+        return lower_memory(in_use, min(free, piece.held or piece.step.bytes or free))
 
 
 def drop_all_activations() -> bool:

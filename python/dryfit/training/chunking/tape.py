@@ -26,7 +26,8 @@ _SAMPLE_TOLERANCE = 0.02
 
 class Owner(Protocol):
     def on_use(self, tape: "Tape") -> None: ...
-    def on_recompute(self, tape: "Tape") -> None: ...
+    def before_recompute(self, tape: "Tape") -> None: ...
+    def after_recompute(self, tape: "Tape") -> None: ...
 
 
 class Call:
@@ -98,8 +99,9 @@ class Tape:
         with self._lock:
             self._owner.on_use(self)
             if slot.tensor is None:
-                self._owner.on_recompute(self)
+                self._owner.before_recompute(self)
                 self._recompute()
+                self._owner.after_recompute(self)
             tensor = slot.tensor
             assert tensor is not None
             if self._was_recomputed and keeps_graph():

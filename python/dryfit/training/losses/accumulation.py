@@ -23,16 +23,12 @@ from dryfit.training.losses.shares import FoundShares, GivenShares, Weight, comp
 from dryfit.training.losses.terms import Term, terms_of
 from dryfit.training.memory.limits import Limits
 from dryfit.training.memory.room import Room, optimizers
-from dryfit.training.model import Model
+from dryfit.training.model import BALANCING_LOSS, Model
 from dryfit.training.schedule import Schedule
 from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts
 
 _jobs: weakref.WeakKeyDictionary[nn.Module, Jobs] = weakref.WeakKeyDictionary()
 
-_BALANCING = (
-    "the mixture of experts' auxiliary loss balances the experts over all rows together. "
-    "Turn it off with `output_router_logits=False`."
-)
 _IN_BATCH_NEGATIVES = "the loss compares each row with the others. Use `dryfit.chunk` on the encoder, with a plain `loss.backward()`."
 
 
@@ -204,7 +200,7 @@ class _Accumulation:
                     "Put its module in eval mode, or update it outside the forward."
                 )
         self._job.is_surveyed, self._buffers = True, None
-        return self._found.share(piece, terms) if share is None else share
+        return self._found.share(piece, loss, terms) if share is None else share
 
     def _run_filler(self, step: Step) -> None:
         with own_weight_casts(), Randomness(self._model.devices).replayed():
@@ -258,7 +254,7 @@ class _Accumulation:
                 module.config, "output_router_logits", False
             )
             if is_tuple_with_it or any(isinstance(value, Tensor) and value.requires_grad for value in values):
-                raise _Coupled(_BALANCING)
+                raise _Coupled(BALANCING_LOSS)
 
         with contextlib.ExitStack() as stack:
             for module in self._model.pretrained[:1] if self._task.is_guarded and not is_whole else ():

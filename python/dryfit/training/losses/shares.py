@@ -28,11 +28,8 @@ class GivenShares:
 
     def weigh(self, piece: Any) -> float:
         value = self._weight(piece)
-        is_number = (
-            (isinstance(value, Tensor)
-            and value.numel() == 1)
-            or (hasattr(value, "real")
-            and not hasattr(value, "__len__"))
+        is_number = (isinstance(value, Tensor) and value.numel() == 1) or (
+            hasattr(value, "real") and not hasattr(value, "__len__")
         )
         if not is_number or not 0 <= float(value) < math.inf:
             raise UsageError(
@@ -63,9 +60,12 @@ class FoundShares:
     def is_empty(self, rows: list[int]) -> bool:
         return self._items is not None and not any(self._items[row] for row in rows)
 
-    def share(self, piece: Piece, terms: list[Term]) -> float:
+    def share(self, piece: Piece, loss: Tensor, terms: list[Term]) -> float:
         if self._items is None:
-            if terms and not any(term.count >= 1e-4 for term in terms):
+            # A count of none may have been clamped to 1, or have had 1e-9 added.
+            if terms and all(
+                term.count < 1e-4 or (term.count == 1 and _is_of_nothing(term, loss)) for term in terms
+            ):
                 return 0
             self._items = self._find_items(piece, terms)
         items = sum(self._items[row] for row in piece.rows)
@@ -97,7 +97,6 @@ class FoundShares:
         seen = [entry for entry in self._seen if len(entry[2]) == len(self._seen[0][2])]
         rows = {count for count, _, _ in seen}
         for counts in zip(*(counts for _, _, counts in seen), strict=True):
-            # A count that is clamped to 1, or has 1e-9 added, stands for none.
             pairs = [
                 (count, items)
                 for count, (_, items, _) in zip(counts, seen, strict=True)
@@ -109,6 +108,12 @@ class FoundShares:
             is_over_rows = is_final and len(rows) == 1 and counts[0] == min(rows)
             if len(set(counts)) > 1 or is_over_rows:
                 raise _uneven()
+
+
+def _is_of_nothing(term: Term, loss: Tensor) -> bool:
+    if term.target is not None:
+        return bool((term.target == term.ignored).all())
+    return term.is_selective and float(loss.detach()) == 0
 
 
 def _uneven() -> UsageError:

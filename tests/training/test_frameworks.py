@@ -1,0 +1,248 @@
+"""Each framework over several optimizer steps, against whole batches."""
+
+import accelerate
+import datasets
+import lightning as L
+import pytest
+import sentence_transformers as st
+import torch
+import transformers as hf
+from reference import (
+    TOLERANCE,
+    VOCAB,
+    cross_entropy,
+    error,
+    labelled,
+    mlp,
+    own_loss,
+    points,
+    pretrained,
+    shapes_seen,
+    twin,
+)
+from torch.utils.data import DataLoader, SequentialSampler, TensorDataset
+
+import dryfit
+import dryfit.accelerate
+import dryfit.lightning
+import dryfit.sentence_transformers
+import dryfit.transformers
+
+TASKS = [
+    ("roberta", hf.AutoModelForMaskedLM, "masked"),
+    ("llama", hf.AutoModelForCausalLM, "causal"),
+    ("t5", hf.AutoModelForSeq2SeqLM, "seq2seq"),
+    ("bert", hf.AutoModelForSequenceClassification, "classification"),
+]
+
+
+def update_error(model, whole, start):
+    """Of what training changed, which is far smaller than the weights."""
+    return error(
+        *([p - q for p, q in zip(m.parameters(), start.parameters(), strict=True)] for m in (model, whole))
+    )
+
+
+def trainer(base, model, task, folder, limit=None, **arguments):
+    class InOrder(base):
+        def _get_train_sampler(self, *_):
+            return SequentialSampler(self.train_dataset)
+
+    data = labelled(task, 44)
+    rows = [{name: column[row] for name, column in data.items()} for row in range(44)]
+    defaults = {"per_device_train_batch_size": 12, "per_device_eval_batch_size": 12, "num_train_epochs": 1}
+    defaults |= {"optim": "sgd", "learning_rate": 0.3, "logging_steps": 1, "save_strategy": "no"}
+    options = hf.TrainingArguments(
+        folder, use_cpu=True, disable_tqdm=True, report_to=[], **(defaults | arguments)
+    )
+    return InOrder(model, options, train_dataset=rows, eval_dataset=rows, **(limit or {}))
+
+
+def history(run):
+    run.train()
+    return [
+        entry[key]
+        for entry in run.state.log_history[:-1]
+        for key in ("step", "loss", "learning_rate", "grad_norm")
+    ]
+
+
+@pytest.mark.parametrize(("name", "head", "task"), TASKS)
+@pytest.mark.parametrize(("accumulation", "limit"), [(1, {"max_tokens": 60}), (3, {"max_rows": 3}), (1, {})])
+def test_trainer_trains_as_on_whole_batches(name, head, task, accumulation, limit, tmp_path):
+    model = pretrained(name, head)
+    whole, start = twin(model), twin(model)
+    split = {"per_device_train_batch_size": 12 // accumulation, "gradient_accumulation_steps": accumulation}
+    ours = history(trainer(dryfit.transformers.Trainer, model, task, tmp_path, limit, **split))
+    assert ours == pytest.approx(history(trainer(hf.Trainer, whole, task, tmp_path)), rel=1e-4)
+    assert len(ours) == 16
+    assert update_error(model, whole, start) < 2 * TOLERANCE
+
+
+def test_trainer_with_label_smoothing(tmp_path):
+    model = pretrained("llama", hf.AutoModelForCausalLM)
+    whole, start = twin(model), twin(model)
+    trainer(
+        dryfit.transformers.Trainer, model, "causal", tmp_path, {"max_rows": 5}, label_smoothing_factor=0.1
+    ).train()
+    trainer(hf.Trainer, whole, "causal", tmp_path, label_smoothing_factor=0.1).train()
+    assert update_error(model, whole, start) < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "head", "task"), TASKS)
+def test_trainer_evaluates_in_pieces(name, head, task, tmp_path):
+    model, rows = pretrained(name, head), []
+    stock = trainer(hf.Trainer, model, task, tmp_path)
+    expected = stock.predict(stock.eval_dataset)
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: rows.append(len(kwargs["input_ids"])), with_kwargs=True
+    )
+    ours = trainer(dryfit.transformers.Trainer, model, task, tmp_path, {"max_rows": 5})
+    got = ours.predict(ours.eval_dataset)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(expected.metrics["test_loss"], rel=TOLERANCE)
+    assert max(rows) == 5
+    torch.testing.assert_close((got.predictions, got.label_ids), (expected.predictions, expected.label_ids))
+
+
+def test_trainer_resumes(tmp_path):
+    def train(folder, checkpoint=None):
+        model = pretrained("bert", hf.AutoModelForMaskedLM, hidden_dropout_prob=0.2)
+        saving = {"save_strategy": "steps", "save_steps": 2}
+        trainer(dryfit.transformers.Trainer, model, "masked", folder, {"max_rows": 5}, **saving).train(
+            checkpoint
+        )
+        return model.parameters()
+
+    assert (
+        error(train(tmp_path / "first"), train(tmp_path / "second", str(tmp_path / "first/checkpoint-2")))
+        == 0
+    )
+
+
+def fit(base, model, limit=None, **options):
+    class Module(base):
+        def __init__(self):
+            super().__init__(**(limit or {}))
+            self.model, self.history = model, []
+
+        def training_step(self, batch, index):
+            output = self.model(**batch)
+            self.log_dict({"loss": output.loss}, on_epoch=True)
+            self.log("labels", (batch["labels"] >= 0).sum().float(), reduce_fx="sum")
+            return {"loss": output.loss, "first": batch["input_ids"][:, 0]}
+
+        def on_train_batch_end(self, output, batch, index):
+            assert torch.equal(output["first"], batch["input_ids"][:, 0])
+            logged = map(float, self.trainer.callback_metrics.values())
+            self.history += [
+                float(output["loss"]),
+                self.global_step,
+                self.lr_schedulers().get_last_lr()[0],
+                *logged,
+            ]
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.3, momentum=0.9)
+            schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    module = Module()
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    run = L.Trainer(max_epochs=2, enable_model_summary=False, accelerator="cpu", **quiet, **options)
+    run.fit(module, DataLoader([labelled("causal", seed=seed) for seed in range(5)], batch_size=None))
+    return [*module.history, float(run.callback_metrics["loss_epoch"])]
+
+
+def scaled():
+    return [L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 512))]
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        (dict, 2 * TOLERANCE),
+        (lambda: {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}, 2 * TOLERANCE),
+        (lambda: {"precision": "bf16-mixed"}, 0.03),
+        (lambda: {"plugins": scaled(), "accumulate_grad_batches": 3}, 0.005),
+    ],
+)
+def test_lightning_trains_as_on_whole_batches(options, tolerance):
+    model = pretrained("llama", hf.AutoModelForCausalLM)
+    whole, start, shapes = twin(model), twin(model), shapes_seen(model.get_input_embeddings())
+    ours = fit(dryfit.lightning.LightningModule, model, {"max_rows": 4}, **options())
+    assert ours == pytest.approx(fit(L.LightningModule, whole, **options()), rel=tolerance)
+    assert update_error(model, whole, start) < tolerance
+    assert max(shapes)[0] == 4
+
+
+def test_lightning_refuses_manual_optimization():
+    class Manual(dryfit.lightning.LightningModule):
+        automatic_optimization = False
+
+    with pytest.raises(dryfit.Error, match="automatic optimization"):
+        fit(Manual, pretrained("llama", hf.AutoModelForCausalLM))
+
+
+@pytest.mark.parametrize("entry", ["backward", "chunk"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("no", TOLERANCE), ("bf16", 0.02)])
+def test_accelerate(entry, precision, tolerance):
+    def train(entry):
+        accelerate.state.AcceleratorState._reset_state(True)
+        accelerator = accelerate.Accelerator(
+            cpu=True, mixed_precision=precision, gradient_accumulation_steps=2
+        )
+        model = dryfit.chunk(mlp(), max_rows=3) if entry == "chunk" else mlp()
+        loader = DataLoader(TensorDataset(*points(60)), 10)
+        model, optimizer, loader = accelerator.prepare(
+            model, torch.optim.SGD(model.parameters(), 0.5), loader
+        )
+        for batch in loader:
+            with accelerator.accumulate(model):
+                if entry == "backward":
+                    dryfit.accelerate.backward(
+                        accelerator, cross_entropy(model), batch, model=model, max_rows=3
+                    )
+                else:
+                    accelerator.backward(cross_entropy(model)(batch))
+                optimizer.step()
+                optimizer.zero_grad()
+        accelerate.state.AcceleratorState._reset_state(True)
+        return accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+
+    assert update_error(train(entry), train(None), mlp()) < tolerance
+
+
+@pytest.mark.parametrize("chunk", [dryfit.chunk, dryfit.sentence_transformers.chunk])
+def test_sentence_transformers(chunk, tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(5, VOCAB))]
+    pretrained("bert").save_pretrained(tmp_path / "base")
+    hf.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(
+        tmp_path / "base"
+    )
+    columns = {
+        name: [
+            " ".join(words[token] for token in row if token > 4)
+            for row in labelled("causal", 36, seed=seed)["input_ids"]
+        ]
+        for seed, name in enumerate(("anchor", "positive"))
+    }
+
+    def train(model):
+        arguments = st.SentenceTransformerTrainingArguments(
+            tmp_path, per_device_train_batch_size=12, num_train_epochs=1, optim="sgd", learning_rate=0.3,
+            use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True,
+        )  # fmt: skip
+        loss = st.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
+        st.SentenceTransformerTrainer(
+            model, arguments, datasets.Dataset.from_dict(columns), loss=loss
+        ).train()
+        return model
+
+    model, whole, start = (st.SentenceTransformer(str(tmp_path / "base"), device="cpu") for _ in range(3))
+    shapes = shapes_seen(model[0].auto_model.get_input_embeddings())
+    assert update_error(train(chunk(model, max_rows=5)), train(whole), start) < 2 * TOLERANCE
+    assert max(shapes)[0] == 5
+    assert min(width for _, width in shapes) < 12
+    model.save(str(tmp_path / "saved"))
+    for copy in (model, st.SentenceTransformer(str(tmp_path / "saved"))):
+        torch.testing.assert_close(copy.encode(columns["anchor"]), whole.encode(columns["anchor"]))
