@@ -67,14 +67,9 @@ def sharded_error(model, whole):
 
 
 def ddp_backward():
-    options = [
-        {},
-        {"gradient_as_bucket_view": True},
-        {"find_unused_parameters": True},
-        {"static_graph": True},
-    ]
+    options = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
     for option, limit in zip(
-        options, [{"max_rows": 2}, {"max_tokens": 60}, {}, {"max_rows": 3}], strict=True
+        options, [{"max_rows": 2}, {"max_tokens": 60}, {}], strict=True
     ):
         inner = pretrained("bert", hf.AutoModelForMaskedLM)
         whole, model, reductions = twin(inner), DDP(inner, **option), []
@@ -83,7 +78,7 @@ def ddp_backward():
         )
         for step in range(4):
             # The second batch of each pair is added to the first.
-            is_last = step % 2 or "static_graph" in option
+            is_last = step % 2
             with contextlib.nullcontext() if is_last else model.no_sync():
                 dryfit.backward(own_loss(model), batches(step)[RANK], model=model, **limit)
             add_mean_gradient(whole, batches(step))
@@ -114,6 +109,8 @@ def ddp_backward_stops_together():
     assert dryfit.verify(own_loss(model), batches(0)[RANK], model=model) < TOLERANCE
     with pytest.raises(dryfit.Error, match="wrapped model"):
         dryfit.backward(own_loss(model), batches(0)[RANK], model=model.module)
+    with pytest.raises(dryfit.Error, match="static_graph"):
+        dryfit.backward(own_loss(model), batches(0)[RANK], model=DDP(twin(model.module), static_graph=True))
     if RANK == 1:
         model.module.cls.register_forward_hook(fail)
     with pytest.raises(dryfit.Error, match="does not fit even alone"):

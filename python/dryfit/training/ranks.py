@@ -95,7 +95,13 @@ def _exchange(replica: DistributedDataParallel, reason: str | None) -> str | Non
 
 
 def replicas_in(model: Model) -> list[DistributedDataParallel]:
-    return [module for module in model.modules.values() if isinstance(module, DistributedDataParallel)]
+    replicas = [module for module in model.modules.values() if isinstance(module, DistributedDataParallel)]
+    if any(replica.static_graph for replica in replicas):
+        raise UsageError(
+            "With `static_graph=True`, DDP expects the same number of backwards in each step, and pieces vary. "
+            "Turn it off, or use `dryfit.chunk`."
+        )
+    return replicas
 
 
 @contextlib.contextmanager
