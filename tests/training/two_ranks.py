@@ -68,9 +68,7 @@ def sharded_error(model, whole):
 
 def ddp_backward():
     options = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
-    for option, limit in zip(
-        options, [{"max_rows": 2}, {"max_tokens": 60}, {}], strict=True
-    ):
+    for option, limit in zip(options, [{"max_rows": 2}, {"max_tokens": 60}, {}], strict=True):
         inner = pretrained("bert", hf.AutoModelForMaskedLM)
         whole, model, reductions = twin(inner), DDP(inner, **option), []
         model.register_comm_hook(

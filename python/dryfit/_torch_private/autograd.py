@@ -37,6 +37,11 @@ def allocator_counters(device: torch.device) -> dict[str, int]:
     return torch._C._cuda_memoryStats(device.index)["allocated_bytes"]["all"]  # type: ignore[no-any-return]
 
 
+def stranded_bytes(device: torch.device) -> int:
+    """Free, and in a block that can't be given back because part of it is in use."""
+    return torch._C._cuda_memoryStats(device.index)["inactive_split_bytes"]["all"]["current"]  # type: ignore[no-any-return]
+
+
 class OperatorWatch(TorchDispatchMode):
     """Tells `observe` each operator's arguments and result."""
 

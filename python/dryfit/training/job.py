@@ -30,6 +30,8 @@ class Job:
         self.obstacle: str | None = None
         self.is_surveyed = False
         self.layout: Any = None
+        # Of a chunked module's outputs: for each row, and for each token.
+        self.output_bytes = (0.0, 0.0)
         self._warned: set[str] = set()
 
     def warn_once(self, message: str) -> None:

@@ -1,10 +1,13 @@
 """Runs one batch's pieces, planning again after each measurement and each failure."""
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
+
+import torch
 
 from dryfit import _core
 from dryfit._core import Step
@@ -38,6 +41,7 @@ class Schedule:
         self.model, self.batch, self.job, self.trimmed, self.obstacle = model, batch, job, trimmed, obstacle
         self.room = Room(model, job.limits)
         self.planned_room = 0
+        self._free_on_card = math.inf
         self._room_to_plan = room_to_plan
         self._lengths = batch.lengths(trimmed)
         # Rows of different groups never share a piece.
@@ -83,6 +87,13 @@ class Schedule:
     def is_whole(self, step: Step) -> bool:
         return len(step.rows) == self.batch.rows
 
+    def is_tight(self, step: Step) -> bool:
+        """Whether the piece is so big that fragmentation could fail it."""
+        return 2 * (step.bytes or 0) > self._free_on_card
+
+    def is_last(self, step: Step) -> bool:
+        return sum(map(len, self._groups)) == len(step.rows)
+
     def allows(self, rows: Sequence[int]) -> bool:
         """Whether `max_rows` or `max_tokens` does."""
         return (self.job.planner.load(self.step_for(rows)) or 0) <= 1
@@ -121,10 +132,15 @@ class Schedule:
         with measuring(self.model.device, most, is_risky=is_risky) as meter:
             yield meter
         self.job.planner.observe(step, int(meter.peak * meter.factor))
+        if self.model.device.type == "cuda" and 8 * meter.peak > self._free_on_card:
+            # The next piece has another size, and would cut these blocks badly.
+            torch.cuda.empty_cache()
         self.replan()
 
     def _plan(self) -> list[Step]:
         self.planned_room = 0 if self.job.limits.is_a_count else self._room_to_plan()
+        if self.planned_room and self.model.device.type == "cuda":
+            self._free_on_card = self.room.free_on_card()
         rows = sorted(self._groups[0])
         if self.obstacle is None:
             return self.job.planner.plan(self._lengths, rows, self.planned_room)

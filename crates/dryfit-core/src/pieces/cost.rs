@@ -49,7 +49,11 @@ impl Cost {
         let too_long = shape.length as f64 / length;
         // A small piece's peak can be all constant, which hides the slope.
         let too_many = (shape.rows as f64 * length / (most_tokens * REACH)).max(1.0);
-        let bytes = dot(&self.factors, &terms(shape.rows as f64 / too_many, length)) * too_many;
+        let rows = shape.rows as f64 / too_many;
+        // Noise can pass for a quadratic term, so a token is not believed to cost less than it was seen to.
+        let seen = length.max(self.shortest_big_reading() as f64);
+        let fit = |rows, length| dot(&self.factors, &terms(rows, length));
+        let bytes = fit(rows, length).max(fit(rows * length / seen, seen)) * too_many;
         Some((bytes * too_long * too_long).ceil() as u64)
     }
 
@@ -74,6 +78,12 @@ impl Cost {
             && self.readings.iter().any(|(seen, _)| {
                 near(seen.length, shape.length, 1.5) && seen.tokens() as f64 * 1.25 >= shape.tokens() as f64
             })
+    }
+
+    fn shortest_big_reading(&self) -> u64 {
+        let most = self.readings.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0);
+        let big = self.readings.iter().filter(|(_, bytes)| *bytes >= most / 4);
+        big.map(|(shape, _)| shape.length).min().unwrap_or(0)
     }
 
     fn knows_curvature(&self) -> bool {
@@ -192,9 +202,9 @@ mod tests {
             for (shape, bytes) in &cost.readings {
                 prop_assert!(cost.predict(*shape).unwrap() + 1 >= *bytes);
             }
-            let here = cost.predict(shape(rows, length));
-            prop_assert!(cost.predict(shape(rows + 1, length)) >= here);
-            prop_assert!(cost.predict(shape(rows, length + 1)) >= here);
+            let here = cost.predict(shape(rows, length)).unwrap();
+            prop_assert!(cost.predict(shape(rows + 1, length)).unwrap() + 1 >= here);
+            prop_assert!(cost.predict(shape(rows, length + 1)).unwrap() + 1 >= here);
         }
     }
 }

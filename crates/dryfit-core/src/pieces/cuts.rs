@@ -60,8 +60,28 @@ impl Lengths {
     }
 }
 
+/// Like [`fastest`]. But if the rows must be split, and a full first piece is about as fast, it takes that: the
+/// time is only estimated, and kernels need big inputs to reach their speed.
+pub(super) fn fast_and_full(
+    lengths: &Lengths,
+    rows: &[usize],
+    pace: Pace,
+    mut capacity: impl FnMut(&[u64]) -> usize,
+) -> Vec<Piece> {
+    let time = |pieces: &[Piece]| pieces.iter().map(|piece| pace.time(piece.shape)).sum::<u128>();
+    let best = fastest(lengths, rows, pace, &mut capacity);
+    let most = capacity(&lengths.widths(rows));
+    if most >= rows.len() || best.first().is_none_or(|first| first.rows.len() * 100 >= most * 95) {
+        return best;
+    }
+    let order = lengths.longest_first(rows);
+    let (first, rest) = order.split_at(most);
+    let filled = [vec![lengths.piece(first)], fastest(lengths, rest, pace, capacity)].concat();
+    if time(&filled) * 100 <= time(&best) * 103 { filled } else { best }
+}
+
 /// `capacity` gives the most rows that a piece of these widths may have. One row is always allowed.
-pub(super) fn fastest(
+fn fastest(
     lengths: &Lengths,
     rows: &[usize],
     pace: Pace,
@@ -132,6 +152,18 @@ mod tests {
     fn a_long_row_goes_alone_even_if_all_would_fit() {
         let pieces = cut(vec![vec![10, 10, 500, 10]], |_| 100);
         assert_eq!((&pieces[0].rows, &pieces[1].rows), (&vec![2], &vec![0, 1, 3]));
+    }
+
+    #[test]
+    fn the_first_piece_is_filled_only_where_that_is_cheap() {
+        let first = |axis: Vec<u64>| {
+            let rows: Vec<_> = (0..axis.len()).collect();
+            fast_and_full(&Lengths::new(rows.len(), vec![axis], 0).unwrap(), &rows, PACE, |_| 30)[0]
+                .rows
+                .len()
+        };
+        assert_eq!(first((400..500).collect()), 30);
+        assert_eq!(first([vec![500], vec![10; 99]].concat()), 1);
     }
 
     #[test]

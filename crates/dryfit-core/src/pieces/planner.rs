@@ -94,7 +94,7 @@ impl Planner {
             *known.entry((length, widest)).or_insert_with(|| self.capacity(length, widest, rows.len(), room))
         };
         let mut steps = Vec::new();
-        for piece in cuts::fastest(lengths, rows, self.pace, capacity) {
+        for piece in cuts::fast_and_full(lengths, rows, self.pace, capacity) {
             steps.push(self.step(piece, room));
             if steps.last().is_some_and(|step| step.measure) {
                 break;

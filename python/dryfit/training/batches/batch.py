@@ -1,5 +1,6 @@
 """Which parts of a batch have one entry per row, and how to take some rows of them."""
 
+import copy
 import functools
 import sys
 from collections.abc import Hashable, Sequence
@@ -89,6 +90,15 @@ class Batch:
                 else:
                     taken[path] = leaf.index_select(0, index(leaf.device))
         return tree.replace(self.value, taken)
+
+    def copy(self) -> "Batch":
+        """With its own rows. Unbatched tensors are shared."""
+        twin = copy.copy(self)
+        twin.value = self.take(range(self.rows))
+        twin.leaves = {path: tree.at(twin.value, path) for path in self.leaves}
+        twin.per_row = {path: twin.leaves[path] for path in self.per_row}
+        twin.tensors = {path: twin.leaves[path] for path in self.tensors}
+        return twin
 
     def describe_row(self, row: int) -> str:
         lengths = [axis.extents[row] for axis in self.axes]

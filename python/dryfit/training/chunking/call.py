@@ -1,6 +1,7 @@
 """One call of a chunked module."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,9 @@ from dryfit.training.chunking.tape import Call, Tape
 from dryfit.training.graph import is_reentrant_checkpoint, leaf_of, nodes
 from dryfit.training.job import Job
 from dryfit.training.memory import blocks
+from dryfit.training.memory.fragmentation import set_apart
 from dryfit.training.memory.room import Room
-from dryfit.training.model import Model
+from dryfit.training.model import Model, total_bytes
 from dryfit.training.schedule import Schedule
 from dryfit.training.state import Autocast, own_weight_casts
 
@@ -45,6 +47,7 @@ class ChunkedCall:
         )
         self._joiner: Joiner | None = None
         self._result: Any = None
+        self._copy: Batch | None = None
         self._probed: set[tuple[Any, ...]] = set()
 
     def run(self, *, trim: bool, is_guarded: bool) -> Any:
@@ -113,10 +116,26 @@ class ChunkedCall:
         ]
 
     def _room_to_plan(self) -> int:
-        if not self._needs_graph:
-            return self._room.to_plan(0)
-        # The joined outputs exist by now if there are any. Their gradient does not.
-        return self._keeper.room_to_plan(self._joiner.bytes if self._joiner else 0)
+        room = self._keeper.room_to_plan() if self._needs_graph else self._room.to_plan(0)
+        if self._joiner:
+            return max(room - self._joiner.bytes * self._needs_graph, 0)
+        rows = range(self._batch.rows)
+        whole = self._schedule.step_for(rows)
+        if whole.bytes is not None and whole.bytes <= room:
+            return room
+        # The joined outputs, and their gradient, are beside every piece.
+        per_row, per_token = self._job.output_bytes
+        outputs = len(rows) * (per_row + per_token * sum(whole.widths))
+        return max(room - int(outputs) * (1 + self._needs_graph), 0)
+
+    def _note_output_size(self, output: Any, step: Step) -> None:
+        outputs = tree.tensors(output).values()
+        per_token = total_bytes(tensor for tensor in outputs if tensor.ndim > 2 and step.widths)
+        rows = len(step.rows)
+        self._job.output_bytes = (
+            (total_bytes(outputs) - per_token) / rows,
+            per_token / rows / max(sum(step.widths), 1),
+        )
 
     def _work(self, step: Step) -> None:
         shape = (len(step.rows), *step.widths, step.by_blocks)
@@ -136,6 +155,7 @@ class ChunkedCall:
             piece = tree.map_tensors(_cut_from_graph, schedule.take(step))
             with schedule.blocks_for(step), self._blaming_inputs(step):
                 outputs = [t for t in tree.tensors(self._forward(piece)).values() if t.grad_fn]
+            self._note_output_size(outputs, step)
             graph = nodes(outputs)
             leaves = [leaf for node in graph if (leaf := leaf_of(node)) is not None]
             if not leaves or any(map(is_reentrant_checkpoint, graph)):
@@ -161,6 +181,7 @@ class ChunkedCall:
             job.layout = survey(schedule, self._forward, self._is_guarded)
         self._joiner = self._joiner or Joiner(self._batch, job.layout, self._trimmed)
         output = self._record(step, self._forward_with_echoes)
+        self._note_output_size(output, step)
         is_first = self._joiner.prepare(output)
         self._joiner.add(output, step, is_filler=is_filler)
         if not is_filler:
@@ -175,7 +196,7 @@ class ChunkedCall:
                 return forward(schedule.take(step))
         keep = keeper.make_room(step, schedule)
         tape = Tape(
-            _Rerun(forward, schedule.take(step), model if step.by_blocks else None), self._call, keeper
+            _Rerun(forward, self._source(step), model if step.by_blocks else None), self._call, keeper
         )
         if step.measure and model.is_sharded:
             with schedule.measured(step) as meter:
@@ -186,7 +207,15 @@ class ChunkedCall:
         else:
             output = tape.record(keep=keep)
         keeper.add(tape, step, schedule, is_kept=keep)
+        if schedule.is_last(step):
+            keeper.catch_gradients_of(output)
         return output
+
+    def _source(self, step: Step) -> Callable[[], Any]:
+        """Takes the piece from a copy of the batch, since the caller may reuse its tensors before backward."""
+        if self._copy is None:
+            self._copy = set_apart(self._model.device, self._batch.copy)
+        return functools.partial(self._copy.take, step.rows, self._schedule.trimmed, step.widths)
 
     @property
     def _forward_with_echoes(self) -> Forward:
@@ -214,16 +243,12 @@ class ChunkedCall:
 class _Rerun:
     """A forward on fresh copies of one piece."""
 
-    def __init__(self, forward: Forward, piece: Any, by_blocks: Model | None) -> None:
-        self._forward, self._piece, self._by_blocks = forward, piece, by_blocks
+    def __init__(self, forward: Forward, take: Callable[[], Any], by_blocks: Model | None) -> None:
+        self._forward, self._take, self._by_blocks = forward, take, by_blocks
 
     def __call__(self) -> Any:
         with blocks.checkpointed(self._by_blocks) if self._by_blocks else contextlib.nullcontext():
-            return self._forward(tree.map_tensors(_copy, self._piece))
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
+            return self._forward(self._take())
 
 
 def _cut_from_graph(tensor: Tensor) -> Tensor:

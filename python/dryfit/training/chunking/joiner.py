@@ -15,6 +15,7 @@ from dryfit.training.batches.padding import Axis
 from dryfit.training.batches.tree import Path
 from dryfit.training.batches.trim_check import Finding
 from dryfit.training.chunking.layout import Layout, is_same, unjoinable, with_rank
+from dryfit.training.memory.fragmentation import set_apart
 from dryfit.training.model import total_bytes
 from dryfit.training.state import values_are_invented
 
@@ -94,7 +95,7 @@ class Joiner:
         shape[dim] = self._batch.rows
         for length_dim, axis in self._length_dims(path).items():
             shape[length_dim] = axis.width
-        return leaf.new_zeros(shape)
+        return set_apart(leaf.device, lambda: leaf.new_zeros(shape))
 
     def _length_dims(self, path: Path) -> dict[int, Axis]:
         return {dim: axis for axis, finding in self._trimmed for dim in finding.length_dims.get(path, ())}

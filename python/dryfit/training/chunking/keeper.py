@@ -4,19 +4,25 @@ The newest are kept. Backward reaches them first and frees them, so a recomputed
 """
 
 import functools
+import math
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from dryfit._core import Step
 from dryfit._torch_private.autograd import allocator_counters
 from dryfit._torch_private.loop import around_backward
 from dryfit.training import ranks
+from dryfit.training.batches import tree
 from dryfit.training.chunking.tape import Tape
 from dryfit.training.job import Job
 from dryfit.training.memory.failures import OutOfMemory, is_out_of_memory, release
+from dryfit.training.memory.fragmentation import GradientPlaces, can_allocate
 from dryfit.training.memory.room import Room
 from dryfit.training.model import Model, total_bytes
 from dryfit.training.schedule import Schedule, is_retried, lower_memory
@@ -29,14 +35,17 @@ _FIRST_STEP_MARGIN = 0.05
 _keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Piece:
     step: Step
     job: Job
     # The room that it was planned for, before `Keeper._late` was taken off.
     room: int
+    is_tight: bool
     held: int = 0
     load: float = 0
+    # Besides activations, when its backward began.
+    in_use: int = 0
 
 
 class Keeper:
@@ -54,6 +63,7 @@ class Keeper:
         self._late = self._late_now = 0
         self._mark: dict[str, int] | None = None
         self._parameters: list[Any] = []
+        self._places: GradientPlaces | None = None
         _keepers.add(self)
         _explain_backward_failures()
 
@@ -72,13 +82,16 @@ class Keeper:
             self._shrink(lambda: self._room.free() < self._outside * _OUTSIDE_MARGIN)
             self._mark = allocator_counters(self._device)
 
-    def room_to_plan(self, outputs: int) -> int:
+    def room_to_plan(self) -> int:
         """The pieces' gradients add up in a buffer, beside any that are in `.grad`."""
         others = (keeper._parameters for keeper in _keepers if keeper is not self and keeper._is_in_forward)
         gradients = total_bytes(self._parameters) + sum(
             total_bytes(p for p in ps if p.grad is None) for ps in others
         )
-        room = self._room.to_plan(gradients + outputs, self._held())
+        room = self._room.to_plan(
+            gradients,
+            self._held() + total_bytes(self._places.places.values() if self._places else ()),
+        )
         return max(room - self._late, 0) if self._has_seen_step else int(room * (1 - _FIRST_STEP_MARGIN))
 
     def make_room(self, step: Step, schedule: Schedule) -> bool:
@@ -89,14 +102,22 @@ class Keeper:
             self._shrink(lambda: self._held() > spare)
         else:
             self._shrink(lambda: sum(piece.load for piece in self._kept_pieces()) + load > 1 + 1e-9)
+        if self._places is None and schedule.is_tight(step):
+            self._places = GradientPlaces(self._device, self._parameters)
         # Ranks that chose differently would disagree on backward's collectives.
         return self._has_seen_step and not schedule.model.is_sharded
 
     def add(self, tape: Tape, step: Step, schedule: Schedule, *, is_kept: bool) -> None:
-        piece = self._pieces[tape] = _Piece(step, schedule.job, schedule.planned_room + self._late)
+        piece = _Piece(step, schedule.job, schedule.planned_room + self._late, schedule.is_tight(step))
+        self._pieces[tape] = piece
         if is_kept:
-            piece.held, piece.load = tape.held_bytes(), schedule.job.planner.load(step) or 0
+            piece.held, piece.load = sum(tape.held_sizes()), schedule.job.planner.load(step) or 0
             self._kept.append(weakref.ref(tape))
+
+    def catch_gradients_of(self, output: Any) -> None:
+        """For a call's last piece, which backward reaches first."""
+        if self._places:
+            self._places.catch_gradients_of(tree.tensors(output).values())
 
     def drop_all(self) -> bool:
         had_some = bool(self._kept_pieces())
@@ -106,24 +127,48 @@ class Keeper:
     def on_use(self, tape: Tape) -> None:
         # A forward that differentiates uses its tape before it is added.
         if piece := self._pieces.get(tape):
-            self._in_backward = piece
+            if piece is not self._in_backward:
+                piece.in_use = self._room.in_use(self._held())
+            # The graph's hooks hold the places from here on.
+            self._in_backward, self._places = piece, None
             if self._is_in_forward:
                 self._note_outside()
                 self._is_in_forward, self._has_seen_step = False, True
 
-    def before_recompute(self, tape: Tape) -> None:
+    def refill(self, tape: Tape) -> None:
         piece = self._pieces.get(tape)
         # With several devices, backward works on several pieces at once.
         if piece is None or self._is_spread:
+            tape.recompute()
             return
         self.drop_all()
         self._kept.append(weakref.ref(tape))
         if self._device.type == "cuda":
             self._late_now = max(self._late_now, piece.room - self._room.to_plan(0))
+        if not piece.is_tight:
+            tape.recompute()
+            piece.held = sum(tape.held_sizes())
+            return
+        # This is the last moment at which a failure can be caught. The cached blocks may be cut for other sizes,
+        # so the second try starts from none. If the memory is there and still unusable, half is kept at a time.
+        for _ in range(2):
+            if self._recomputes_with_room_to_spare(tape, piece):
+                return
+            drop_all_activations()
+            self._kept.append(weakref.ref(tape))
+            release(self._device)
+        needed = piece.step.bytes or 0
+        is_fragmented = self._room.free_on_card() >= needed
+        tape.recompute(needed / 2.5 if is_fragmented else math.inf)
 
-    def after_recompute(self, tape: Tape) -> None:
-        if piece := self._pieces.get(tape):
-            piece.held = tape.held_bytes()
+    def _recomputes_with_room_to_spare(self, tape: Tape, piece: _Piece) -> bool:
+        try:
+            tape.recompute()
+        except torch.OutOfMemoryError:
+            return False
+        sizes = tape.held_sizes()
+        piece.held = max(piece.held, sum(sizes))
+        return can_allocate(self._device, (piece.step.bytes or 0) - piece.held, max(sizes, default=0))
 
     def _note_outside(self) -> None:
         if self._mark:
@@ -146,9 +191,9 @@ class Keeper:
     def _advise(self, piece: _Piece) -> str:
         piece.job.planner.back_off(piece.step)
         drop_all_activations()
-        release(self._device)
-        in_use = self._room.in_use() + self._room.missing_gradients()
-        free = max(self._room.free() - self._room.missing_gradients(), 0)
+        room = self._room
+        in_use = piece.in_use + room.missing_gradients()
+        free = max(room.free() + room.in_use() - in_use, 0)
         return lower_memory(in_use, min(free, piece.held or piece.step.bytes or free))
 
 
@@ -174,6 +219,7 @@ def _explain_backward_failures() -> None:
                 or not is_out_of_memory(error)
             ):
                 raise
+            traceback.clear_frames(error.__traceback__)
             advice = [keeper._advise(piece) for keeper, piece in active]
             failure = OutOfMemory(
                 "Memory ran out in the backward of a chunked module, where a piece can't be tried again. "

@@ -5,8 +5,10 @@ that fits, and give it up when a later call needs the room.
 """
 
 import functools
+import math
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -26,8 +28,7 @@ _SAMPLE_TOLERANCE = 0.02
 
 class Owner(Protocol):
     def on_use(self, tape: "Tape") -> None: ...
-    def before_recompute(self, tape: "Tape") -> None: ...
-    def after_recompute(self, tape: "Tape") -> None: ...
+    def refill(self, tape: "Tape") -> None: ...
 
 
 class Call:
@@ -90,18 +91,18 @@ class Tape:
         for slot in self._live():
             slot.tensor = None
 
-    def held_bytes(self) -> int:
-        """Without the weights and arguments, which stay when it is dropped."""
+    def held_sizes(self) -> list[int]:
+        """In bytes, without the weights and arguments, which stay when it is dropped."""
         held = _storages([slot.tensor for slot in self._live()])
-        return sum(size for address, size in held.items() if address not in self._call.fixed_storages)
+        return [size for address, size in held.items() if address not in self._call.fixed_storages]
 
     def fetch(self, slot: _Slot) -> Tensor:
         with self._lock:
             self._owner.on_use(self)
             if slot.tensor is None:
-                self._owner.before_recompute(self)
-                self._recompute()
-                self._owner.after_recompute(self)
+                self._owner.refill(self)
+            if slot.tensor is None:
+                self.recompute()
             tensor = slot.tensor
             assert tensor is not None
             if self._was_recomputed and keeps_graph():
@@ -117,8 +118,11 @@ class Tape:
     def _live(self) -> list[_Slot]:
         return [slot for reference in self._slots if (slot := reference())]
 
-    def _recompute(self) -> None:
+    def recompute(self, most: float = math.inf) -> None:
+        """Keeps the last `most` bytes, which backward needs first. The rest take another run."""
         call = self._call
+        kept: deque[tuple[_Slot, int]] = deque()
+        total = 0
         if list(map(version, call.fixed)) != call.versions:
             raise Error(
                 "A weight or an argument of a chunked module was changed in place between its forward and its "
@@ -127,14 +131,25 @@ class Tape:
         references = iter(self._slots)
 
         def pack(tensor: Tensor) -> Tensor | None:
+            nonlocal total
             reference = next(references, None)
             slot = reference() if reference else None
             if reference is None or (slot and slot.shape is not None and slot.shape != tensor.shape):
                 raise _diverged()
             if slot:
                 slot.fill(tensor)
-            # The forward itself may differentiate.
-            return tensor.detach()
+            if most == math.inf:
+                # The forward itself may differentiate.
+                return tensor.detach()
+            if slot:
+                kept.append(
+                    (slot, 0 if _storages([tensor]).keys() <= call.fixed_storages.keys() else tensor.nbytes)
+                )
+                total += kept[-1][1]
+            while total > most and len(kept) > 1:
+                oldest, size = kept.popleft()
+                oldest.tensor, total = None, total - size
+            return None
 
         replayed = self._randomness.replayed(), call.autocast.replayed(), call.buffers.replayed()
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)

@@ -21,6 +21,7 @@ from dryfit.training.losses.counts import Piece
 from dryfit.training.losses.ledger import Ledger, adding_nothing
 from dryfit.training.losses.shares import FoundShares, GivenShares, Weight, compares_rows
 from dryfit.training.losses.terms import Term, terms_of
+from dryfit.training.memory.fragmentation import GradientPlaces
 from dryfit.training.memory.limits import Limits
 from dryfit.training.memory.room import Room, optimizers
 from dryfit.training.model import BALANCING_LOSS, Model
@@ -161,11 +162,19 @@ class _Accumulation:
             self._last_empty = step
             schedule.finish(step)
             return
+        missing = (parameter for parameter in self._model.trainable if parameter.grad is None)
+        places = (
+            GradientPlaces(self._model.device, missing)
+            if schedule.is_tight(step) and not step.measure
+            else None
+        )
         with own_weight_casts(), schedule.measured(step) as meter:
             value = schedule.take(step)
             with schedule.blocks_for(step), self._watching_for_coupling(is_whole):
                 loss, extra = self._forward(value)
             del value
+            if places:
+                places.catch_gradients_of([loss])
             if not is_whole:
                 share = self._inspect(step, loss, share)
             if meter:

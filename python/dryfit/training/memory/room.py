@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dryfit import _core
 from dryfit._torch_private.autograd import allocator_counters
@@ -26,7 +26,13 @@ class Optimizers:
     def __init__(self) -> None:
         self.steps = 0
         self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._on_step)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        # Its state is about to be made, and would pin the cached blocks of the biggest activations for good.
+        if optimizer not in self._seen and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
 
     def _on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.steps += 1
@@ -68,10 +74,14 @@ class Room:
         """What is left once `reserved` bytes of gradients and outputs have come into being."""
         left = self._left(held, _OF_CARD, _OF_RAM, _OF_LIMIT) - reserved
         if torch.is_grad_enabled() and not self._has_stepped():
-            # Adam's two moments. They never meet the first step's activations, so part of them is enough to
-            # keep the allocator from splitting every big block for them.
+            # Adam's two moments. They come after this step's activations have gone, and the next plan sees them,
+            # so they may shrink a piece only a little.
             left -= min(2 * total_bytes(self._model.trainable), left // 16)
         return max(left, 0)
+
+    def free_on_card(self) -> float:
+        """Whatever `memory=` says."""
+        return self._card() - self.in_use()
 
     def missing_gradients(self) -> int:
         return total_bytes(parameter for parameter in self._model.trainable if parameter.grad is None)

@@ -1,0 +1,116 @@
+"""Times `chunk` and `backward` against their peers, on all-MiniLM-L6-v2 and the CPU. See docs/speed.md."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.losses import (
+    CachedMultipleNegativesRankingLoss,
+    MultipleNegativesRankingLoss,
+)
+from torch import Tensor, nn
+from torch.profiler import profile
+from transformers import AutoModelForSequenceClassification
+
+import dryfit
+import dryfit.sentence_transformers
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+ROWS, MICRO_BATCH, ROUNDS = 128, 16, 7
+MIB = 1 << 20
+
+Batch = dict[str, Tensor]
+# Takes the number of a batch, and adds its gradient.
+Step = Callable[[int], object]
+# Takes `memory=`, which a peer ignores.
+Contender = Callable[[int | None], tuple[nn.Module, Step]]
+
+
+def texts(seed: int, is_fixed: bool) -> Batch:
+    generator = torch.Generator().manual_seed(seed)
+    lengths = (30 * torch.exp(0.7 * torch.randn(ROWS, generator=generator))).round().clamp(3, 256).long()
+    lengths = torch.full_like(lengths, 64) if is_fixed else lengths
+    mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+    return {
+        "input_ids": torch.randint(1000, 30_000, mask.shape, generator=generator) * mask,
+        "attention_mask": mask,
+    }
+
+
+def contrastive(is_fixed: bool, is_ours: bool) -> Contender:
+    def prepare(memory: int | None) -> tuple[nn.Module, Step]:
+        model = SentenceTransformer(MODEL, device="cpu").train()
+        loss: nn.Module = CachedMultipleNegativesRankingLoss(model, mini_batch_size=MICRO_BATCH)
+        if is_ours:
+            loss = MultipleNegativesRankingLoss(dryfit.sentence_transformers.chunk(model, memory=memory))
+        return model, lambda n: loss([texts(2 * n, is_fixed), texts(2 * n + 1, is_fixed)], None).backward()
+
+    return prepare
+
+
+def classification(is_fixed: bool, is_ours: bool, trims: bool = False) -> Contender:
+    def prepare(memory: int | None) -> tuple[nn.Module, Step]:
+        model = AutoModelForSequenceClassification.from_pretrained(MODEL).train()
+
+        def step(number: int) -> None:
+            batch = {**texts(number, is_fixed), "labels": torch.arange(ROWS) % 2}
+            if is_ours:
+                dryfit.backward(lambda piece: model(**piece).loss, batch, model=model, memory=memory)
+                return
+            for start in range(0, ROWS, MICRO_BATCH):
+                ids, mask, labels = (tensor[start : start + MICRO_BATCH] for tensor in batch.values())
+                width = int(mask.sum(1).max()) if trims else None
+                (model(ids[:, :width], mask[:, :width], labels=labels).loss * MICRO_BATCH / ROWS).backward()
+
+        return model, step
+
+    return prepare
+
+
+def peak_bytes(model: nn.Module, step: Step, number: int) -> int:
+    """The weights, and the most that PyTorch's allocator held beside them."""
+    with profile(profile_memory=True) as profiler:
+        step(number)
+        model.zero_grad()
+    results: Any = profiler.profiler
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in results.kineto_results.events() if e.name() == "[memory]"
+    )
+    return max(itertools.accumulate(size for _, size in events)) + sum(p.nbytes for p in model.parameters())  # type: ignore[no-any-return]
+
+
+def seconds(model: nn.Module, step: Step, number: int) -> float:
+    start = time.perf_counter()
+    step(number)
+    model.zero_grad()
+    return time.perf_counter() - start
+
+
+def compare(name: str, peer: Contender, ours: Contender) -> None:
+    theirs = peer(None)
+    budget = peak_bytes(*theirs, 0)
+    mine = ours(budget)
+    first = seconds(*mine, ROUNDS + 1)
+    # They take turns on the same batches, so that the machine's mood is the same for both.
+    times = [(seconds(*theirs, number), seconds(*mine, number)) for number in range(1, ROUNDS + 1)]
+    ratios = sorted(a / b for a, b in times)
+    print(
+        f"{name}: {statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
+        f"{statistics.median(b for _, b in times):.2f} s for {statistics.median(a for a, _ in times):.2f} s, "
+        f"first step {first:.2f} s; {peak_bytes(*mine, 0) / MIB:.0f} MiB for {budget / MIB:.0f} MiB",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    compare("chunk, ragged", contrastive(False, False), contrastive(False, True))
+    compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True))
+    compare("backward, ragged", classification(False, False), classification(False, True))
+    compare(
+        "backward, ragged, trimming peer", classification(False, False, True), classification(False, True)
+    )
+    compare("backward, fixed shapes", classification(True, False), classification(True, True))
