@@ -130,29 +130,27 @@ class Tape:
             )
         references = iter(self._slots)
 
-        def pack(tensor: Tensor) -> Tensor | None:
+        def pack(tensor: Tensor) -> Tensor | _Slot:
             nonlocal total
             reference = next(references, None)
             slot = reference() if reference else None
             if reference is None or (slot and slot.shape is not None and slot.shape != tensor.shape):
                 raise _diverged()
-            if slot:
-                slot.fill(tensor)
-            if most == math.inf:
-                # The forward itself may differentiate.
+            if slot is None:
+                # The forward itself may differentiate, and so have used this one up.
                 return tensor.detach()
-            if slot:
-                kept.append(
-                    (slot, 0 if _storages([tensor]).keys() <= call.fixed_storages.keys() else tensor.nbytes)
-                )
+            slot.fill(tensor)
+            if most < math.inf:
+                is_fixed = _storages([tensor]).keys() <= call.fixed_storages.keys()
+                kept.append((slot, 0 if is_fixed else tensor.nbytes))
                 total += kept[-1][1]
             while total > most and len(kept) > 1:
                 oldest, size = kept.popleft()
                 oldest.tensor, total = None, total - size
-            return None
+            return slot
 
         replayed = self._randomness.replayed(), call.autocast.replayed(), call.buffers.replayed()
-        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, _unpack_again)
         with torch.enable_grad(), replayed[0], replayed[1], replayed[2], own_weight_casts(), hooks:
             samples = _sample(self._forward())
         self._was_recomputed = True
@@ -166,6 +164,14 @@ class Tape:
 
 def _unpack(slot: _Slot) -> Tensor:
     return slot.tape.fetch(slot)
+
+
+def _unpack_again(saved: Tensor | _Slot) -> Tensor:
+    if isinstance(saved, Tensor):
+        return saved
+    if saved.tensor is None:
+        raise torch.OutOfMemoryError("A forward that differentiates needs all its activations at once.")
+    return saved.tensor
 
 
 def _sample(output: Any) -> list[Tensor]:
