@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import dryfit
+import dryfit.sentence_transformers
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import (
@@ -16,11 +18,8 @@ from torch import Tensor, nn
 from torch.profiler import profile
 from transformers import AutoModelForSequenceClassification
 
-import dryfit
-import dryfit.sentence_transformers
-
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ROWS, MICRO_BATCH, ROUNDS = 128, 16, 7
+ROWS, MICRO_BATCH, ROUNDS = 128, 16, 5
 MIB = 1 << 20
 
 Batch = dict[str, Tensor]
@@ -33,7 +32,7 @@ Contender = Callable[[int | None], tuple[nn.Module, Step]]
 def texts(seed: int, is_fixed: bool) -> Batch:
     generator = torch.Generator().manual_seed(seed)
     lengths = (30 * torch.exp(0.7 * torch.randn(ROWS, generator=generator))).round().clamp(3, 256).long()
-    lengths = torch.full_like(lengths, 64) if is_fixed else lengths
+    lengths = torch.full_like(lengths, 32) if is_fixed else lengths
     mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
     return {
         "input_ids": torch.randint(1000, 30_000, mask.shape, generator=generator) * mask,

@@ -5,11 +5,10 @@ dryfit run --gpu t4 --steps 2 examples/contrastive_scans.py
 
 import argparse
 
+import dryfit
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
-
-import dryfit
 
 SLICES, SIDE = 80, 224
 

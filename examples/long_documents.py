@@ -3,11 +3,10 @@
 dryfit run --gpu t4 --all examples/long_documents.py
 """
 
+import dryfit
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
-
-import dryfit
 
 VOCABULARY, TOPICS = 30_000, 8
 

@@ -4,11 +4,10 @@ dryfit run --gpu rtx3090 --all examples/masked_lm_trainer.py
 """
 
 import torch
+from dryfit.transformers import Trainer  # in place of transformers.Trainer
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForMaskedLM, TrainingArguments
-
-from dryfit.transformers import Trainer  # in place of transformers.Trainer
 
 PAD, MASK, VOCABULARY = 1, 4, 50_265
 

@@ -6,6 +6,7 @@ dryfit run --gpu t4 --steps 2 examples/sentence_pairs.py
 import argparse
 import random
 
+import dryfit.sentence_transformers
 from datasets import Dataset
 from sentence_transformers import (
     SentenceTransformer,
@@ -13,8 +14,6 @@ from sentence_transformers import (
     SentenceTransformerTrainingArguments,
 )
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-
-import dryfit.sentence_transformers
 
 WORDS = ["glue", "clamp", "plane", "oak", "joint", "saw", "bench", "grain"]
 

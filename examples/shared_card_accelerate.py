@@ -1,14 +1,13 @@
-"""GPT-2 at batch 32 x 1,024, with Accelerate. In the middle of step 3, something else takes 8 GiB of the card.
+"""GPT-2 at batch 32 x 1,024, with Accelerate. During step 3, something else takes 8 GiB of the card.
 
 dryfit run --gpu t4 --all examples/shared_card_accelerate.py
 """
 
+import dryfit.accelerate
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
-
-import dryfit.accelerate
 
 
 def main() -> None:

@@ -7,11 +7,10 @@ import argparse
 
 import lightning
 import torch
+from dryfit.lightning import LightningModule  # in place of lightning.LightningModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import AutoConfig, T5EncoderModel
-
-from dryfit.lightning import LightningModule  # in place of lightning.LightningModule
+from transformers import AutoConfig, AutoModelForTextEncoding
 
 TOKENS = 512
 
@@ -20,7 +19,8 @@ class Retriever(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         sizes = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
-        self.encoder = T5EncoderModel(AutoConfig.for_model("t5", attn_implementation="eager", **sizes))
+        config = AutoConfig.for_model("t5", attn_implementation="eager", **sizes)
+        self.encoder = AutoModelForTextEncoding.from_config(config)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         query, match, other = (self.encoder(tokens).last_hidden_state[:, 0] for tokens in batch)

@@ -15,6 +15,7 @@ PYTEST = ["--all", "--", sys.executable, "-m", "pytest", "-q", "-p", "no:cachepr
         ("test_libraries.py", "t4", False),
         ("test_libraries.py", "h100", True),
         ("test_values.py test_stand_ins.py", "a100-40gb", False),
+        ("test_pieces.py", "t4", False),
         ("test_every_operator.py", "a100-40gb", False),
     ],
 )

@@ -1,6 +1,5 @@
 """A drop-in base class for Lightning, whose `training_step` sees a batch in pieces that fit."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -31,7 +30,7 @@ __all__ = ["LightningModule"]
 
 
 class LightningModule(pl.LightningModule):
-    """`training_step` returns the mean loss of the piece that it is given. The rest of Lightning sees one batch.
+    """`training_step` returns the mean loss of the piece that it gets. The rest of Lightning sees one batch.
 
     The arguments are those of `dryfit.backward`.
     """
@@ -62,10 +61,6 @@ class LightningModule(pl.LightningModule):
             cls.training_step = _taking_pieces(step)  # type: ignore[method-assign]
 
 
-class _Skipped(Exception):
-    """`training_step` returned None."""
-
-
 def _taking_pieces(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def training_step(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
@@ -74,12 +69,11 @@ def _taking_pieces(step: Callable[..., Any]) -> Callable[..., Any]:
             return step(self, *args, **kwargs)
         if not self.automatic_optimization or "dataloader_iter" in inspect.signature(step).parameters:
             raise UsageError(
-                "dryfit's LightningModule needs automatic optimization, and a `training_step` that takes the batch. "
-                "Otherwise use Lightning's own class, and call `dryfit.chunk` on the model."
+                "dryfit's LightningModule needs automatic optimization, and a `training_step` that takes "
+                "the batch. Otherwise use Lightning's own class, and call `dryfit.chunk` on the model."
             )
-        with swapped(self, "_is_in_pieces", True), contextlib.suppress(_Skipped):
+        with swapped(self, "_is_in_pieces", True):
             return _run_batch(self, lambda piece: step(self, piece, *args[1:], **kwargs), args[0])
-        return None
 
     training_step.takes_pieces = True  # type: ignore[attr-defined]
     return training_step
@@ -95,12 +89,12 @@ def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) 
     scale = torch.tensor(1 / trainer.accumulate_grad_batches, device=model.device)
     withheld = Withheld(model.trainable, scale if scaler is None else scaler.scale(scale))
 
-    def forward(piece: Any) -> tuple[Tensor, Any]:
+    def forward(piece: Any) -> tuple[Any, Any]:
         logs: dict[Any, Any] = {}
         with swapped(module, "log", functools.partial(_note_log, logs)):
             output = step(piece)
         if output is None:
-            raise _Skipped
+            return torch.zeros((), device=model.device, requires_grad=True), (None, logs)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         return loss, tree.map_tensors(Tensor.detach, (output, logs))
 
@@ -112,13 +106,20 @@ def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) 
     parts = [part for part in parts if part.extra]
     _log(module, parts)
     outputs = [part.extra[0] for part in parts]
+    if outputs and all(output is None for output in outputs):
+        return None
+    if any(output is None for output in outputs):
+        raise UsageError(
+            "`training_step` returned None for some pieces of a batch and a loss for others. "
+            "Return a loss for every piece: one with no label is left out by itself."
+        )
     if not outputs or not isinstance(outputs[0], Mapping):
         return loss
     return {**merge_values(outputs, parts), "loss": loss}
 
 
 def _clear_early(module: LightningModule) -> None:
-    """Lightning clears the last step's gradients after `training_step`. Beside the new ones they would take room."""
+    """Lightning clears the last step's gradients after `training_step`. Until then they take room."""
     trainer = module.trainer
     hooks = ("optimizer_zero_grad", "on_before_zero_grad")
     is_stock = all(getattr(type(module), name) is getattr(pl.LightningModule, name) for name in hooks)

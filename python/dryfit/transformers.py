@@ -82,7 +82,8 @@ class Trainer(transformers.Trainer):
     ) -> Prediction:
         inputs = self._prepare_inputs(inputs)
         on_all_ranks = self.get_batch_samples(iter([inputs]), 1, self.args.device)[1]
-        step = functools.partial(super().prediction_step, model, **options)
+        stock: Any = super().prediction_step
+        step = functools.partial(stock, model, **options)
         with self._on_this_rank():
             loss, logits, labels = self._predict(
                 lambda part: step(part, prediction_loss_only, ignore_keys), inputs, model
@@ -111,8 +112,9 @@ class Trainer(transformers.Trainer):
             for path, tensor in tree.tensors(logits).items():
                 if tensor.shape[:1] != (len(rows),):
                     raise UsageError(
-                        f"The evaluation batch must be split, and {tree.show(path, 'predictions')} has no entry for "
-                        "each row. Leave it out with `ignore_keys`, or lower `per_device_eval_batch_size`."
+                        f"The evaluation batch must be split, and {tree.show(path, 'predictions')} has no "
+                        "entry for each row. Leave it out with `ignore_keys`, or lower "
+                        "`per_device_eval_batch_size`."
                     )
         batch = Batch(inputs)
         if weight := self._piece_options["weight"]:
@@ -158,7 +160,7 @@ class Trainer(transformers.Trainer):
 
 def _scaled(loss: Tensor, factor: Any) -> Tensor:
     """A batch with no label has a NaN mean, and counts for nothing."""
-    return torch.where(factor == 0, 0, loss * factor) if isinstance(factor, Tensor) else loss * factor
+    return torch.where(torch.as_tensor(factor == 0, device=loss.device), 0, loss * factor)
 
 
 def _joined(parts: tuple[Any, ...]) -> Any:

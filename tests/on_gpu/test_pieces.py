@@ -3,11 +3,10 @@
 import gc
 import re
 
+import dryfit
 import pytest
 import torch
 from torch import nn
-
-import dryfit
 
 GIB = 1 << 30
 WIDTH = 512

@@ -1,5 +1,6 @@
 """`dryfit.backward` against one whole batch."""
 
+import dryfit
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,8 +20,6 @@ from reference import (
     twin,
 )
 from torch import nn
-
-import dryfit
 
 HEADS = {
     "classification": hf.AutoModelForSequenceClassification,

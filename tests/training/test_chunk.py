@@ -8,6 +8,7 @@ import pickle
 import random
 import weakref
 
+import dryfit
 import peft
 import pytest
 import torch
@@ -29,8 +30,6 @@ from reference import (
 )
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-
-import dryfit
 
 
 def assert_exact(model, loss_of, steps=2, tolerance=TOLERANCE, **options):
@@ -318,3 +317,35 @@ def test_torch_compile(is_inside):
     for _ in range(2):
         torch.autograd.backward([spread(model), spread(whole)])
     assert gradient_error(inner, whole) < TOLERANCE
+
+
+def test_a_chunked_module_inside_another():
+    model, whole = nn.Sequential(nn.Linear(6, 6), mlp()), nn.Sequential(nn.Linear(6, 6), mlp())
+    whole.load_state_dict(model.state_dict())
+    dryfit.chunk(model[1], max_rows=2)
+    dryfit.chunk(model, max_rows=5)
+    for _ in range(2):
+        torch.autograd.backward([spread(model), spread(whole)])
+    assert gradient_error(model, whole) < TOLERANCE
+
+
+def test_the_caller_may_reuse_its_input_before_backward():
+    def loss(model):
+        buffer = points()[0]
+        outputs = model(buffer if "forward" in vars(model) else buffer.clone())
+        buffer.zero_()
+        return outputs.square().sum()
+
+    assert_exact(mlp(), loss, max_rows=3)
+
+
+def test_a_pickle_of_format_1_loads():
+    stand_in = pickle.loads(b"cdryfit.training.chunk\nChunkedForward\n)\x81.")
+    model, limits = mlp(), {"memory": None, "max_tokens": None, "max_rows": 3}
+    state = {"format": 1, "module": model, "inner": None, "trim": True, "left_out": (), "limits": limits}
+    stand_in.__setstate__(state)
+    shapes = shapes_seen(model[0])
+    stand_in(points()[0])
+    assert max(shapes) == (3, 6)
+    with pytest.raises(dryfit.Error, match="newer dryfit"):
+        stand_in.__setstate__({"format": 2})

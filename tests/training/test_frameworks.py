@@ -2,6 +2,11 @@
 
 import accelerate
 import datasets
+import dryfit
+import dryfit.accelerate
+import dryfit.lightning
+import dryfit.sentence_transformers
+import dryfit.transformers
 import lightning as L
 import pytest
 import sentence_transformers as st
@@ -14,19 +19,12 @@ from reference import (
     error,
     labelled,
     mlp,
-    own_loss,
     points,
     pretrained,
     shapes_seen,
     twin,
 )
 from torch.utils.data import DataLoader, SequentialSampler, TensorDataset
-
-import dryfit
-import dryfit.accelerate
-import dryfit.lightning
-import dryfit.sentence_transformers
-import dryfit.transformers
 
 TASKS = [
     ("roberta", hf.AutoModelForMaskedLM, "masked"),
@@ -175,6 +173,26 @@ def test_lightning_trains_as_on_whole_batches(options, tolerance):
     assert max(shapes)[0] == 4
 
 
+def test_lightning_skips_a_whole_batch_and_never_part_of_one():
+    class Picky(dryfit.lightning.LightningModule):
+        def training_step(self, batch):
+            return cross_entropy(self.model)(batch) if batch[1].any() else None
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def train(labels):
+        module = Picky(max_rows=2)
+        module.model = mlp()
+        run = L.Trainer(max_epochs=1, barebones=True, accelerator="cpu")
+        run.fit(module, DataLoader([(points(4)[0], torch.tensor(labels))], batch_size=None))
+        return module.parameters()
+
+    assert error(train([0, 0, 0, 0]), mlp().parameters()) == 0
+    with pytest.raises(dryfit.Error, match="None for some pieces"):
+        train([0, 0, 1, 1])
+
+
 def test_lightning_refuses_manual_optimization():
     class Manual(dryfit.lightning.LightningModule):
         automatic_optimization = False
@@ -229,9 +247,16 @@ def test_sentence_transformers(chunk, tmp_path):
 
     def train(model):
         arguments = st.SentenceTransformerTrainingArguments(
-            tmp_path, per_device_train_batch_size=12, num_train_epochs=1, optim="sgd", learning_rate=0.3,
-            use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True,
-        )  # fmt: skip
+            tmp_path,
+            per_device_train_batch_size=12,
+            num_train_epochs=1,
+            optim="sgd",
+            learning_rate=0.3,
+            use_cpu=True,
+            report_to=[],
+            save_strategy="no",
+            disable_tqdm=True,
+        )
         loss = st.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
         st.SentenceTransformerTrainer(
             model, arguments, datasets.Dataset.from_dict(columns), loss=loss

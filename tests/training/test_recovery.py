@@ -3,6 +3,7 @@
 import random
 import re
 
+import dryfit
 import pytest
 import torch
 import transformers as hf
@@ -22,15 +23,13 @@ from reference import (
     twin,
 )
 
-import dryfit
-
 
 def fail():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
 def inject(model, should_fail, in_backward=True):
-    """`should_fail(rows)` is asked after every linear layer, in both directions, and after each accumulation."""
+    """`should_fail(rows)` is asked after each linear layer's forward, backward and accumulation."""
     rows = [0]
 
     def maybe(*_):

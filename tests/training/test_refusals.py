@@ -1,5 +1,6 @@
 """What can't be split exactly runs whole, or gets an error that names it. `verify` finds the rest."""
 
+import dryfit
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,8 +21,6 @@ from reference import (
     twin,
 )
 from torch import nn
-
-import dryfit
 
 
 class Centre(nn.Module):
@@ -98,7 +97,7 @@ def test_recomputing_a_one_row_call_updates_no_statistics():
 
 
 def test_a_warning_comes_long_before_the_batch_that_does_not_fit():
-    with pytest.warns(UserWarning, match="whole while it fits.*BatchNorm"):
+    with pytest.warns(UserWarning, match=r"whole while it fits.*BatchNorm"):
         through_backward(mlp(nn.BatchNorm1d(16)), points())
 
 
@@ -113,7 +112,7 @@ def test_a_tensor_that_should_have_been_split_is_named():
             return bias.index_add(0, owners, self.body(items))
 
     batch = torch.zeros(5, 4), torch.arange(12) % 5, points(12)[0], points(5)[1]
-    with pytest.raises(dryfit.Error, match=r"must go with the rows"):
+    with pytest.raises(dryfit.Error, match="has 12 entries for 5 rows"):
         through_backward(Indexed(), batch, max_rows=3)
 
 
@@ -143,7 +142,7 @@ def test_the_auxiliary_loss_of_a_mixture_of_experts(in_config):
         labelled("causal"),
         {} if in_config else {"output_router_logits": True},
     )
-    with pytest.raises(dryfit.Error, match="auxiliary loss.*output_router_logits=False"):
+    with pytest.raises(dryfit.Error, match=r"auxiliary loss.*output_router_logits=False"):
         dryfit.backward(lambda piece: model(**piece, **options).loss, batch, model=model, max_rows=4)
     whole(**batch, **options).loss.backward()
     dryfit.backward(lambda piece: model(**piece, **options).loss, batch, model=model)
@@ -160,6 +159,30 @@ def test_in_batch_negatives_are_sent_to_chunk(max_rows):
     model, batch = mlp(), (points()[0], points(seed=1)[0])
     with pytest.raises(dryfit.Error, match=r"compares each row.*dryfit\.chunk"):
         dryfit.backward(lambda b: contrastive(*map(model, b)), batch, model=model, max_rows=max_rows)
+
+
+def test_labels_that_happen_to_count_up_are_not_in_batch_negatives():
+    model, batch = nn.Linear(6, 2), (points()[0], torch.eye(2).repeat(5, 1))
+    whole = twin(model)
+    F.cross_entropy(whole(batch[0]), batch[1].argmax(1)).backward()
+    dryfit.backward(lambda b: F.cross_entropy(model(b[0]), b[1].argmax(1)), batch, model=model, max_rows=2)
+    assert gradient_error(model, whole) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda x, y: F.cross_entropy(x, y, reduction="sum"), lambda x, _: F.mse_loss(x, x.detach() + 1).sqrt()],
+)
+def test_a_loss_that_is_plainly_no_mean(loss):
+    model = mlp()
+    with pytest.raises(dryfit.Error, match="pieces need a mean"):
+        dryfit.backward(lambda batch: loss(model(batch[0]), batch[1]), points(), model=model, max_rows=3)
+
+
+def test_an_initial_state_with_its_rows_second_is_named():
+    model = dryfit.chunk(nn.GRU(6, 5, batch_first=True), max_rows=3)
+    with pytest.raises(dryfit.Error, match="`hx` must go with the rows"):
+        model(torch.ones(8, 4, 6), torch.ones(1, 8, 5))
 
 
 @pytest.mark.parametrize("max_rows", [3, 4])

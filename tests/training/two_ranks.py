@@ -1,10 +1,13 @@
-"""Runs under torchrun on two gloo ranks: `two_ranks.py SCENE...`. Each rank prints the scenes that it passed."""
+"""For torchrun on two gloo ranks: `two_ranks.py SCENE...`. Each rank prints the scenes that it passed."""
 
 import contextlib
 import os
 import sys
 import tempfile
 
+import dryfit
+import dryfit.lightning
+import dryfit.transformers
 import lightning as L
 import pytest
 import torch
@@ -29,10 +32,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
-
-import dryfit
-import dryfit.lightning
-import dryfit.transformers
 
 dist.init_process_group("gloo")
 RANK = dist.get_rank()
@@ -95,7 +94,7 @@ def ddp_backward_recovers():
         lambda _: failures.pop()() if failures else None
     )
     for step in range(3):
-        failures += [fail] * (RANK == step % 2)
+        failures += [fail] * (step % 2 == RANK)
         dryfit.backward(own_loss(model), batches(step)[RANK], model=model, max_rows=6)
         add_mean_gradient(whole, batches(step))
         assert not failures
@@ -169,10 +168,21 @@ def ddp_trainer():
     rows = [{name: column[row] for name, column in data.items()} for row in range(24)]
     with tempfile.TemporaryDirectory() as folder:
         arguments = hf.TrainingArguments(
-            folder, per_device_train_batch_size=6, gradient_accumulation_steps=2, max_steps=3, optim="sgd",
-            learning_rate=0.3, lr_scheduler_type="constant", max_grad_norm=0, use_cpu=True, ddp_backend="gloo",
-            report_to=[], save_strategy="no", disable_tqdm=True, per_device_eval_batch_size=12,
-        )  # fmt: skip
+            folder,
+            per_device_train_batch_size=6,
+            gradient_accumulation_steps=2,
+            max_steps=3,
+            optim="sgd",
+            learning_rate=0.3,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            use_cpu=True,
+            ddp_backend="gloo",
+            report_to=[],
+            save_strategy="no",
+            disable_tqdm=True,
+            per_device_eval_batch_size=12,
+        )
         trainer = dryfit.transformers.Trainer(model, arguments, train_dataset=rows, max_rows=2 + 3 * RANK)
         trainer.train()
         loss = trainer.evaluate(rows)["eval_loss"]
@@ -200,9 +210,16 @@ def ddp_lightning():
         module.model = pretrained("bert", hf.AutoModelForMaskedLM)
         shapes = shapes_seen(module.model.get_input_embeddings())
         trainer = L.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, accumulate_grad_batches=2, logger=False,
-            use_distributed_sampler=False, enable_checkpointing=False, enable_progress_bar=False,
-        )  # fmt: skip
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            max_epochs=1,
+            accumulate_grad_batches=2,
+            logger=False,
+            use_distributed_sampler=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
         trainer.fit(module, DataLoader([batches(step)[RANK] for step in range(6)], batch_size=None))
         assert max(shapes)[0] <= limit.get("max_rows", 11)
         return [*module.parameters(), trainer.callback_metrics["loss"]]

@@ -19,7 +19,7 @@ def saved(node: Any, name: str) -> Any:
 
 def keeps_graph() -> bool:
     """Inside backward: whether it was called with `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
@@ -48,7 +48,7 @@ class OperatorWatch(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, observe: Callable[[Any, Any], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observe = observe
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,7 +1,7 @@
 """`dryfit.backward`."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ def run(task: Task, batch: Any, module: nn.Module) -> Tensor:
     return whole_loss(parts)
 
 
-def identity(loss_fn: Any) -> Hashable:
+def identity(loss_fn: Any) -> object:
     """The same for a lambda or a partial that is made anew at each step."""
     if not callable(loss_fn):
         raise UsageError(

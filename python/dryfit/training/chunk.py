@@ -1,5 +1,6 @@
 """`dryfit.chunk`."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from dryfit.training.schedule import is_retried
 
 Module = TypeVar("Module", bound=nn.Module)
 
+_PICKLE_FORMAT = 1
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -33,7 +35,7 @@ def chunk(
     max_tokens: int | None = None,
     max_rows: int | None = None,
 ) -> Module:
-    """Make `module` take a batch of any size, in pieces, with the exact gradient for any loss over its outputs.
+    """Make `module` take any batch size, in pieces, with the exact gradient for any loss over its outputs.
 
     It works in place, and returns the module. Pieces that don't fit are run again in backward, which costs a
     second forward. `trim` drops padding from each piece; outputs hold zeros there.
@@ -60,7 +62,7 @@ def install(module: nn.Module, limits: Limits, trim: bool, left_out: tuple[str, 
 
 
 class ChunkedForward:
-    """Stands in for one instance's `forward`. Unlike a closure, it follows the module into a copy or a pickle."""
+    """One instance's `forward`. Unlike a closure, it follows the module into a copy or a pickle."""
 
     def __init__(
         self,
@@ -70,23 +72,27 @@ class ChunkedForward:
         trim: bool,
         left_out: tuple[str, ...],
     ) -> None:
-        self.__setstate__(
-            {"module": module, "inner": inner, "limits": limits, "trim": trim, "left_out": left_out}
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("module", "inner", "limits", "trim", "left_out")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.module: nn.Module = state["module"]
+        self.module = module
         # What the instance had in place of its class's forward.
-        self.inner: Callable[..., Any] | None = state["inner"]
-        self.limits: Limits = state["limits"]
-        self.trim: bool = state["trim"]
+        self.inner = inner
+        self.limits, self.trim = limits, trim
         # Keys of the output that are not worth joining during training.
-        self.left_out: tuple[str, ...] = state["left_out"]
+        self.left_out = left_out
         self.jobs, self.keeper = Jobs(), Keeper()
         self.is_guarded, self.is_on = True, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Users' pickles hold this, and this class's name and module."""
+        fields = {name: getattr(self, name) for name in ("module", "inner", "trim", "left_out")}
+        return {"format": _PICKLE_FORMAT, **fields, "limits": dataclasses.asdict(self.limits)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise UsageError("This module was pickled by a newer dryfit. Upgrade dryfit to load it.")
+        limits = Limits(**state["limits"])
+        ChunkedForward.__init__(
+            self, state["module"], state["inner"], limits, state["trim"], state["left_out"]
+        )
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -104,9 +110,10 @@ class ChunkedForward:
         names = [
             name for name, parameter in self.__signature__.parameters.items() if parameter.kind in _POSITIONAL
         ]
-        # A tensor that is only known by its position is told by its look, not by a name.
-        keys = [names[i] if i < len(names) and names[i] not in kwargs else i for i in range(len(args))]
-        arguments = {**dict(zip(keys, args, strict=True)), **kwargs}
+        keys: list[Any] = [
+            names[i] if i < len(names) and names[i] not in kwargs else i for i in range(len(args))
+        ]
+        arguments: dict[Any, Any] = {**dict(zip(keys, args, strict=True)), **kwargs}
         batch = Batch(arguments, self.jobs.unbatched_shapes)
         if not batch.rows or self._is_generating(arguments):
             return self.original(*args, **kwargs)

@@ -28,7 +28,7 @@ def in_pieces(
     batch = Batch(value, jobs.unbatched_shapes)
     room = Room(model, limits)
     room.check_limit()
-    obstacle = obstacle or batch.obstacle() or model.obstacle()
+    obstacle = ranks.shared_obstacle(model, obstacle or batch.obstacle(is_all_data=True) or model.obstacle())
     schedule = Schedule(
         model, batch, jobs.find(model, batch, limits), lambda: room.to_plan(0), obstacle=obstacle
     )

@@ -19,9 +19,18 @@ def nodes(outputs: Iterable[Tensor]) -> set[Any]:
 
 def leaf_of(node: Any) -> Tensor | None:
     """The tensor whose `.grad` this node adds to."""
-    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[no-any-return]
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
     """Such a node runs a backward of its own, on a graph that can't be seen from outside."""
     return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def kind_of(node: Any) -> str:
+    """The operator, such as `Mean` for `MeanBackward1`."""
+    return type(node).__name__.partition("Backward")[0]
+
+
+def inputs_of(node: Any) -> list[Any]:
+    return [following for following, _ in node.next_functions]

@@ -1,7 +1,6 @@
 """What is remembered from one batch to the next."""
 
 import warnings
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -45,12 +44,13 @@ class Jobs:
 
     def __init__(self) -> None:
         self.unbatched_shapes: dict[Path, torch.Size] = {}
-        self._jobs: dict[Hashable, Job] = {}
+        self._jobs: dict[object, Job] = {}
 
-    def find(self, model: Model, batch: Batch, limits: Limits, purpose: Hashable = None) -> Job:
+    def find(self, model: Model, batch: Batch, limits: Limits, purpose: object = None) -> Job:
         mode = (torch.is_grad_enabled(), model.module.training, len(model.trainable), model.device)
         key = (purpose, limits, mode, Autocast(model.devices).key, batch.signature)
-        job = self._jobs[key] = self._jobs.pop(key, None) or Job(model, limits)
+        job = self._jobs.pop(key) if key in self._jobs else Job(model, limits)
+        self._jobs[key] = job
         if len(self._jobs) > _MAX_JOBS:
             del self._jobs[next(iter(self._jobs))]
         return job

@@ -20,6 +20,18 @@ BALANCING_LOSS = (
 )
 
 
+class Coupled(Exception):
+    """Running a piece showed that pieces would not add up to the whole. It says why, and the way out."""
+
+
+def check_unchanged(buffers: Buffers) -> None:
+    if name := buffers.changed():
+        raise Coupled(
+            f"each forward updates the buffer `{name}`, so pieces would see different values. "
+            "Put its module in eval mode, or update it outside the forward."
+        )
+
+
 @dataclass(frozen=True)
 class Size:
     modules: int
@@ -36,7 +48,7 @@ class Model:
         self.module = module
         self.modules = dict(module.named_modules())
         self.parameters = [p for p in module.parameters() if not nn.parameter.is_lazy(p)]
-        self.trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
+        self.trainable: list[Tensor] = [parameter for parameter in self.parameters if parameter.requires_grad]
         places = dict.fromkeys(tensor.device for tensor in (*self.parameters, *inputs))
         self.devices = [device for device in places if device.type != "meta"] or [torch.device("cpu")]
         self.device = next((device for device in self.devices if device.type != "cpu"), self.devices[0])
@@ -98,7 +110,7 @@ class Model:
 
     @contextlib.contextmanager
     def trial(self, *, as_compiled: bool = False) -> Iterator[None]:
-        """For a forward that is no part of training: it leaves the random streams and the buffers as they were."""
+        """For a forward that is no part of training. Random streams and buffers stay as they were."""
         mode = contextlib.nullcontext() if as_compiled else uncompiled()
         with mode, Randomness(self.devices).replayed(), Buffers(self.modules).replayed(), own_weight_casts():
             yield

@@ -32,6 +32,11 @@ def on_any_rank(model: Model, flag: bool) -> bool:
     return _any(flag, model.device, None) if model.is_sharded else flag
 
 
+def shared_obstacle(model: Model, obstacle: str | None) -> str | None:
+    """If one rank of a sharded model runs its batch whole, all do."""
+    return obstacle or "another rank's batch can't be." if on_any_rank(model, obstacle is not None) else None
+
+
 def _any(flag: bool, device: torch.device, group: Any) -> bool:
     flags = torch.tensor([flag], dtype=torch.int32, device=device)
     dist.all_reduce(flags, dist.ReduceOp.MAX, group)
@@ -98,8 +103,8 @@ def replicas_in(model: Model) -> list[DistributedDataParallel]:
     replicas = [module for module in model.modules.values() if isinstance(module, DistributedDataParallel)]
     if any(replica.static_graph for replica in replicas):
         raise UsageError(
-            "With `static_graph=True`, DDP expects the same number of backwards in each step, and pieces vary. "
-            "Turn it off, or use `dryfit.chunk`."
+            "With `static_graph=True`, DDP expects the same number of backwards in each step, and pieces "
+            "vary. Turn it off, or use `dryfit.chunk`."
         )
     return replicas
 

@@ -54,8 +54,8 @@ class Schedule:
     ) -> None:
         """Calls `work` until it has finished every row.
 
-        `filler` keeps a sharded model's rank in step with those that have more pieces. After a failure, `free`
-        may give up memory; if it does, the pieces need not shrink.
+        `filler` keeps a sharded model's rank in step with those that have more pieces. After a failure,
+        `free` may give up memory; if it does, the pieces need not shrink.
         """
         while on_any_rank(self.model, bool(self._groups)):
             if not self._groups:
@@ -161,8 +161,9 @@ class Schedule:
         in_use, free = self.room.in_use(), max(self.room.free(), 0)
         if self.model.is_sharded:
             return OutOfMemory(
-                f"A piece of {len(step.rows)} rows ran out of memory. Under FSDP it can't be tried again, because "
-                f"the other ranks are inside its collectives. {lower_memory(in_use, min(free, step.bytes or free))}"
+                f"A piece of {len(step.rows)} rows ran out of memory. Under FSDP it can't be tried again, "
+                "because the other ranks are inside its collectives. "
+                f"{lower_memory(in_use, min(free, step.bytes or free))}"
             )
         estimate, least = self.job.planner.estimate(step), max(wanted, free)
         needs = f"about {_core.show_size(estimate)}" if estimate > least else f"over {_core.show_size(least)}"
@@ -172,9 +173,9 @@ class Schedule:
             else ""
         )
         return OutOfMemory(
-            f"{self.batch.describe_row(step.rows[0])} does not fit even alone. It needs {needs} on top of the "
-            f"{_core.show_size(in_use)} in use, and {_core.show_size(free)} is free.{tried} "
-            "Shorten or drop that row, or give the job more memory."
+            f"{self.batch.describe_row(step.rows[0])} does not fit even alone. It needs {needs} on top of "
+            f"the {_core.show_size(in_use)} in use, and {_core.show_size(free)} is free.{tried} Shorten or "
+            "drop that row, or give the job more memory."
         )
 
 

@@ -35,8 +35,8 @@ def verify(
 ) -> float:
     """Return the relative error of the gradient in pieces, against the whole batch's. It leaves no trace.
 
-    Use a batch small enough to fit whole. If the model has chunked modules, they make the pieces, and the loss
-    sees the whole batch. Otherwise the loss sees pieces, as in `backward`. Dropout is off meanwhile.
+    Use a batch small enough to fit whole. If the model has chunked modules, they make the pieces, and the
+    loss sees the whole batch. Otherwise the loss sees pieces, as in `backward`. Dropout is off meanwhile.
     In float32, an error under 1e-5 is rounding.
     """
     purpose = identity(loss_fn)

@@ -1,9 +1,10 @@
 """Which parts of a batch have one entry per row, and how to take some rows of them."""
 
+import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from dryfit.training.batches import tree
 from dryfit.training.batches.padding import Axis, find_axes, is_integer
 from dryfit.training.batches.tree import Path
 from dryfit.training.memory.failures import is_out_of_memory
+from dryfit.training.model import Coupled
 
 # For the cost, this many numbers of an image or a waveform count as a token.
 _NUMBERS_PER_TOKEN = 768
@@ -22,7 +24,7 @@ _PER_ITEM_NAMES = ("pixel_values", "patches", "input_features", "image_sizes")
 
 
 class Batch:
-    """`shared` holds the shapes of tensors that earlier batches showed not to be per row. It is kept up to date."""
+    """`shared` holds the shapes of the tensors that were not per row in earlier batches, and is updated."""
 
     def __init__(self, value: Any, shared: dict[Path, torch.Size] | None = None) -> None:
         shared = {} if shared is None else shared
@@ -52,7 +54,7 @@ class Batch:
         return find_axes(self.tensors) if self.rows else []
 
     @property
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[object, ...]:
         """Equal for batches that differ only in their sizes and values."""
         kinds = (
             (leaf.dtype, leaf.ndim, leaf.requires_grad, path in self.per_row)
@@ -108,8 +110,8 @@ class Batch:
         shapes = [tuple(tensor.shape[1:]) for tensor in self.tensors.values()]
         return f"Row {row} of the batch" + (f", of shape {max(shapes, key=len)}," if shapes else "")
 
-    def obstacle(self) -> str | None:
-        """Why this batch does not split by row."""
+    def obstacle(self, *, is_all_data: bool = False) -> str | None:
+        """Why this batch does not split by row. Unless it `is_all_data`, it may hold a table for all rows."""
         way_out = "Give it one entry per row, and flatten or pack it inside the model."
         for path, leaf in self.leaves.items():
             if hasattr(leaf, "get_seq_length"):
@@ -123,17 +125,28 @@ class Batch:
         if flattened or packing:
             names = " and ".join(map(tree.show, dict.fromkeys(flattened + packing)))
             return f"the items of several rows are flattened together in {names}. {way_out}"
+        for path, tensor in self.unbatched.items():
+            if is_all_data and len(tensor) > self.rows and (tensor.ndim > 1 or is_integer(tensor)):
+                return (
+                    f"{tree.show(path)} has {len(tensor)} entries for {self.rows} rows. {way_out} "
+                    "If it is the same for all rows, keep it out of the batch."
+                )
         return None
 
-    def blame(self, error: Exception) -> str | None:
-        """The likely reason why a piece raised `error`, if there is a tensor that was passed on whole."""
-        names = [tree.show(path) for path, tensor in self.unbatched.items() if len(tensor) > 1]
-        if not names or is_out_of_memory(error):
-            return None
-        return (
-            f"{' and '.join(names)} must go with the rows, yet has no entry for each of the {self.rows}: a piece "
-            f"raised {error!r}. Give it one entry per row, and flatten or pack it inside the model."
-        )
+    @contextlib.contextmanager
+    def blaming_unbatched(self) -> Iterator[None]:
+        """If a piece fails, the likely reason is a tensor that was passed on whole."""
+        try:
+            yield
+        except (RuntimeError, ValueError, IndexError) as error:
+            suspects = [path for path, t in self.unbatched.items() if len(t) > 1 or self.rows in t.shape]
+            if not suspects or is_out_of_memory(error):
+                raise
+            raise Coupled(
+                f"{' and '.join(map(tree.show, suspects))} must go with the rows, and its first dimension is "
+                f"not their {self.rows}. Give it one entry per row, and flatten or transpose it inside the "
+                f"model. A piece raised {error!r}."
+            ) from error
 
     def _is_flattened(self, path: Path, tensor: Tensor) -> bool:
         if _is_named(path, _PER_ITEM_NAMES):
@@ -175,9 +188,9 @@ def _count_rows(value: Any, leaves: dict[Path, Any], shared: dict[Path, torch.Si
         if not is_batched and (not outside or items in outside):
             return items
     first, *others = tensors.values()
-    if any(len(other) == len(first) for other in others):
+    if is_integer(first) or any(len(other) == len(first) for other in others):
         return len(first)
-    # A lone vector ahead of the inputs is more likely a setting than the rows.
+    # A lone vector of floats ahead of the inputs is more likely a setting than the rows.
     return len(next((tensor for tensor in tensors.values() if tensor.ndim > 1), first))
 
 

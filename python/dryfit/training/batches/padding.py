@@ -96,7 +96,7 @@ def _as_mask(path: Path, tensor: Tensor) -> Tensor | None:
 
 
 def _spans(real: Tensor) -> list[list[int]]:
-    """For each row, the positions from the left edge to its last real one, and from the right to its first."""
+    """Each row's positions from the left edge to its last real one, and from the right to its first."""
     counts = torch.arange(1, real.shape[1] + 1, device=real.device, dtype=torch.int32)
     return torch.stack([(real * counts).amax(1), (real * counts.flip(0)).amax(1)]).tolist()
 

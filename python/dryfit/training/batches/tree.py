@@ -81,7 +81,7 @@ def _parts(value: Any) -> dict[Hashable, Any] | None:
     if isinstance(value, list | tuple):
         return None if all(map(is_plain, value)) else dict(enumerate(value))
     if isinstance(value, SimpleNamespace):
-        return {**vars(value)}
+        return dict(vars(value).items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not callable(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return None

@@ -18,14 +18,14 @@ from dryfit.training.batches.padding import Axis
 from dryfit.training.batches.trim_check import Finding, Padding
 from dryfit.training.chunking.joiner import Echo, Joiner
 from dryfit.training.chunking.keeper import Keeper, drop_all_activations
-from dryfit.training.chunking.layout import Unjoinable, survey
+from dryfit.training.chunking.layout import survey
 from dryfit.training.chunking.tape import Call, Tape
 from dryfit.training.graph import is_reentrant_checkpoint, leaf_of, nodes
 from dryfit.training.job import Job
 from dryfit.training.memory import blocks
 from dryfit.training.memory.fragmentation import set_apart
 from dryfit.training.memory.room import Room
-from dryfit.training.model import Model, total_bytes
+from dryfit.training.model import Coupled, Model, total_bytes
 from dryfit.training.schedule import Schedule
 from dryfit.training.state import Autocast, own_weight_casts
 
@@ -56,16 +56,18 @@ class ChunkedCall:
         obstacle = batch.obstacle()
         if obstacle is None and batch.rows > 1:
             obstacle = job.obstacle or (model.obstacle() if is_guarded else None)
+        obstacle = ranks.shared_obstacle(model, obstacle)
         if obstacle is None:
             try:
                 return self._in_pieces(trim and model.obstacle() is None, is_guarded)
-            except Unjoinable as reason:
+            except Coupled as reason:
                 obstacle = job.obstacle = str(reason)
                 self._joiner = None
                 if model.is_sharded:
                     raise UsageError(f"The batch can't be split: {obstacle}") from None
             finally:
-                # It refers back to this call, and that cycle would hold the outputs until the next collection.
+                # It refers back to this call, and that cycle would hold the outputs until the next
+                # collection.
                 vars(self).pop("_schedule", None)
         return self._whole(obstacle)
 
@@ -104,8 +106,8 @@ class ChunkedCall:
         for axis, finding in found:
             if finding.padding is Padding.CHANGES_RESULTS and axis.is_declared and not axis.pads_left:
                 raise UsageError(
-                    "The chunked module's output changes when padding is trimmed, so padded positions reach it, as "
-                    "in pooling without the mask. Mask them, or pass `trim=False` to `dryfit.chunk`."
+                    "The chunked module's output changes when padding is trimmed, so padded positions reach "
+                    "it, as in pooling without the mask. Mask them, or pass `trim=False` to `dryfit.chunk`."
                 )
         # A causal loss reads the last padded position on the left, so outputs with positions keep them all.
         return [
@@ -147,13 +149,14 @@ class ChunkedCall:
             self._run_piece(step)
 
     def _probe(self, step: Step) -> None:
-        """A forward and a backward that are thrown away. A failure here can be tried again, unlike a later one."""
+        """A forward and a backward that are thrown away. Unlike a later one, this backward may fail."""
         schedule, model = self._schedule, self._model
         self._keeper.drop_all()
         with model.trial(as_compiled=True), schedule.measured(step) as meter, contextlib.ExitStack() as hooks:
             assert meter
             piece = tree.map_tensors(_cut_from_graph, schedule.take(step))
-            with schedule.blocks_for(step), self._blaming_inputs(step):
+            blame = contextlib.nullcontext() if schedule.is_whole(step) else self._batch.blaming_unbatched()
+            with schedule.blocks_for(step), blame:
                 outputs = [t for t in tree.tensors(self._forward(piece)).values() if t.grad_fn]
             self._note_output_size(outputs, step)
             graph = nodes(outputs)
@@ -212,7 +215,7 @@ class ChunkedCall:
         return output
 
     def _source(self, step: Step) -> Callable[[], Any]:
-        """Takes the piece from a copy of the batch, since the caller may reuse its tensors before backward."""
+        """Takes from a copy of the batch, since the caller may reuse its tensors before backward."""
         if self._copy is None:
             self._copy = set_apart(self._model.device, self._batch.copy)
         return functools.partial(self._copy.take, step.rows, self._schedule.trimmed, step.widths)
@@ -229,15 +232,6 @@ class ChunkedCall:
             return tree.map_tensors(lambda tensor: unchanged.get(id(tensor), tensor), output)
 
         return run
-
-    @contextlib.contextmanager
-    def _blaming_inputs(self, step: Step) -> Any:
-        try:
-            yield
-        except (RuntimeError, ValueError, IndexError) as error:
-            if not self._schedule.is_whole(step) and (reason := self._batch.blame(error)):
-                raise Unjoinable(reason) from error
-            raise
 
 
 class _Rerun:

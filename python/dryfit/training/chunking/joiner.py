@@ -124,7 +124,7 @@ class Joiner:
 
 
 class _Place(torch.autograd.Function):
-    """Indexed assignment would copy the whole gradient for each piece. No row is written twice, so this needn't."""
+    """Unlike indexed assignment it never copies the whole gradient, since no row is written twice."""
 
     @staticmethod
     def forward(
@@ -149,7 +149,7 @@ def _window(whole: Tensor, cuts: dict[int, Axis], shape: torch.Size) -> Tensor:
 
 @dataclass(frozen=True)
 class _PaddingGuard:
-    """It looks at all padding, trimmed or not: under max pooling, a trimmed zero may lose where a value would win."""
+    """Watches untrimmed padding too: in max pooling, a trimmed zero may lose where a value would win."""
 
     path: Path
     row_dim: int
@@ -165,6 +165,7 @@ class _PaddingGuard:
             # An overflow under GradScaler spreads NaN everywhere, and that step is skipped anyway.
             if ((sizes > 0) & sizes.isfinite() & is_padding).any():
                 raise UsageError(
-                    f"A gradient reached padded positions of {tree.show(self.path, 'output')}, which were trimmed "
-                    "and hold zeros. Mask them, in pooling and in the loss, or pass `trim=False` to `dryfit.chunk`."
+                    f"A gradient reached padded positions of {tree.show(self.path, 'output')}, which were "
+                    "trimmed and hold zeros. Mask them, in pooling and in the loss, or pass `trim=False` to "
+                    "`dryfit.chunk`."
                 )

@@ -71,6 +71,8 @@ class Keeper:
         self._device, self._room = model.device, room
         self._is_spread = len({parameter.device for parameter in model.parameters}) > 1
         self._parameters = model.trainable
+        # Under FSDP they are whole until the last piece has added to them.
+        self._gradient_bytes = sum(p.numel() * p.element_size() for p in model.trainable)
         if not self._is_in_forward:
             self._is_in_forward = True
             self._outside, self._outside_now = self._outside_now, 0
@@ -85,9 +87,7 @@ class Keeper:
     def room_to_plan(self) -> int:
         """The pieces' gradients add up in a buffer, beside any that are in `.grad`."""
         others = (keeper._parameters for keeper in _keepers if keeper is not self and keeper._is_in_forward)
-        gradients = total_bytes(self._parameters) + sum(
-            total_bytes(p for p in ps if p.grad is None) for ps in others
-        )
+        gradients = self._gradient_bytes + sum(total_bytes(p for p in ps if p.grad is None) for ps in others)
         room = self._room.to_plan(
             gradients,
             self._held() + total_bytes(self._places.places.values() if self._places else ()),
@@ -149,8 +149,9 @@ class Keeper:
             tape.recompute()
             piece.held = sum(tape.held_sizes())
             return
-        # This is the last moment at which a failure can be caught. The cached blocks may be cut for other sizes,
-        # so the second try starts from none. If the memory is there and still unusable, half is kept at a time.
+        # This is the last moment at which a failure can be caught. The cached blocks may be cut for other
+        # sizes, so the second try starts from none. If the memory is there and still unusable, half is kept
+        # at a time.
         for _ in range(2):
             if self._recomputes_with_room_to_spare(tape, piece):
                 return

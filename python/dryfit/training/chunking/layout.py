@@ -12,12 +12,9 @@ from dryfit.training.batches import tree
 from dryfit.training.batches.tree import Path
 from dryfit.training.batches.trim_check import differs, is_coarse
 from dryfit.training.memory.failures import is_out_of_memory
+from dryfit.training.model import Coupled, check_unchanged
 from dryfit.training.schedule import Schedule
 from dryfit.training.state import Autocast, Buffers, Randomness, values_are_invented, without_dropout
-
-
-class Unjoinable(Exception):
-    """Its text says why the pieces' outputs would not add up to the whole's."""
 
 
 @dataclass(frozen=True)
@@ -34,36 +31,29 @@ def survey(schedule: Schedule, forward: Callable[[Any], Any], is_guarded: bool) 
     run = functools.partial(_run, schedule, forward, is_guarded)
     short = sorted(range(batch.rows), key=lambda row: sum(axis.extents[row] for axis in batch.axes))
     first, last = short[0], short[min(1, batch.rows - 1)]
-    # Both end in the same row, and have the same longest one.
-    few, more = [first, last], [last, first, last]
-    if not schedule.allows(more) or model.is_sharded or batch.rows < 3 or schedule.job.limits.memory:
-        few, more = [last], [first, last]
-    if not schedule.allows(more) and not model.is_sharded:
-        outputs, _ = run(few)
-        if layout := _evident_layout(outputs):
-            return layout
-    try:
-        (small, _), (large, was_random) = (run(rows) for rows in (few, more))
-    except Exception as error:
-        if is_out_of_memory(error) and not model.is_sharded:
-            layout = _evident_layout(run([last])[0])
-            if layout:
-                return layout
+    # The two pieces end in the same row, and have the same longest one. Two rows suit a model that squeezes.
+    pairs = [([first, last], [last, first, last]), ([last], [first, last])]
+    if model.is_sharded or batch.rows < 3 or schedule.job.limits.memory or not schedule.allows(pairs[0][1]):
+        del pairs[0]
+    with batch.blaming_unbatched():
         if (
-            reason := batch.blame(error)
-            if isinstance(error, RuntimeError | ValueError | IndexError)
-            else None
+            not model.is_sharded
+            and not schedule.allows([first, last])
+            and (layout := _evident(run([last])[0]))
         ):
-            raise Unjoinable(reason) from error
-        raise
-    return _compare(
-        small,
-        large,
-        len(few),
-        len(more),
-        schedule,
-        is_guarded and not was_random and not values_are_invented(model.device),
-    )
+            return layout
+        for few, more in pairs:
+            try:
+                (small, _), (large, was_random) = run(few), run(more)
+            except Exception as error:
+                if model.is_sharded or not is_out_of_memory(error):
+                    raise
+            else:
+                by_value = is_guarded and not was_random and not values_are_invented(model.device)
+                return _compare(small, large, len(few), len(more), schedule, by_value)
+        if layout := _evident(run([last])[0]):
+            return layout
+    raise torch.OutOfMemoryError("Two rows are needed once, to learn where the rows are in the outputs.")
 
 
 def _run(
@@ -73,15 +63,12 @@ def _run(
     with torch.no_grad(), model.trial(), without_dropout(model.modules):
         randomness, buffers = Randomness(model.devices), Buffers(model.modules, deep=True)
         output = forward(schedule.batch.take(rows, schedule.trimmed, schedule.step_for(rows).widths))
-        if is_guarded and schedule.batch.rows > 1 and (name := buffers.changed()):
-            raise Unjoinable(
-                f"each forward updates the buffer `{name}`, so pieces would see different values. "
-                "Put its module in eval mode, or update it outside the forward."
-            )
+        if is_guarded and schedule.batch.rows > 1:
+            check_unchanged(buffers)
         return tree.leaves(output), randomness.has_moved()
 
 
-def _evident_layout(outputs: dict[Path, Any]) -> Layout | None:
+def _evident(outputs: dict[Path, Any]) -> Layout | None:
     """From one row alone, if each output is a tensor whose only dimension of size 1 is the first."""
     tensors = {path: output for path, output in outputs.items() if not tree.is_plain(output)}
     if all(
@@ -96,7 +83,7 @@ def _compare(
     small: dict[Path, Any], large: dict[Path, Any], few: int, more: int, schedule: Schedule, by_value: bool
 ) -> Layout:
     for path in small.keys() ^ large.keys():
-        raise Unjoinable(
+        raise Coupled(
             f"{tree.show(path[:-1], 'output')} has other parts for other rows. Return tensors instead."
         )
     is_rounded = any(enabled for _, _, enabled in Autocast(schedule.model.devices).key) or any(
@@ -123,9 +110,10 @@ def _compare(
                 and big.is_floating_point()
                 and differs(little.select(dim, -1), big.select(dim, -1), tolerance)
             ):
-                raise Unjoinable(
-                    f"a row of {tree.show(path, 'output')} depends on the other rows. Chunk only the part that "
-                    "treats each row alone, with the rows in the first dimension of every batched input."
+                raise Coupled(
+                    f"a row of {tree.show(path, 'output')} depends on the other rows. Chunk only the part "
+                    "that treats each row alone, with the rows in the first dimension of every batched "
+                    "input."
                 )
     return layout
 
@@ -154,19 +142,17 @@ def is_same(left: Any, right: Any) -> bool:
     return left is right or (is_comparable and bool(left == right))
 
 
-def unjoinable(path: Path, output: Any) -> Unjoinable:
+def unjoinable(path: Path, output: Any) -> Coupled:
     name = tree.show(path, "output")
     if hasattr(output, "get_seq_length"):
-        return Unjoinable(
-            f"{name} is a key-value cache, and would hold only one piece. Pass `use_cache=False`."
-        )
+        return Coupled(f"{name} is a key-value cache, and would hold only one piece. Pass `use_cache=False`.")
     if isinstance(output, Tensor) and output.numel() == 1:
-        return Unjoinable(
+        return Coupled(
             f"{name} is one number for all rows, such as a mean loss. Compute it outside the chunked module, "
             "with no `labels=`, or use `dryfit.backward`."
         )
     kind = f"of shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-    return Unjoinable(
+    return Coupled(
         f"{name}, {kind} for one piece, does not have one entry of a fixed shape for each row. "
         "Chunk only the part whose outputs do."
     )

@@ -1,7 +1,7 @@
 """One piece's saved activations, which may be dropped at any time and are then recomputed.
 
-`torch.utils.checkpoint` must choose before the forward whether to keep them. Choosing later lets a call keep all
-that fits, and give it up when a later call needs the room.
+`torch.utils.checkpoint` must choose before the forward whether to keep them. Choosing later lets a call
+keep all that fits, and give it up when a later call needs the room.
 """
 
 import functools
@@ -110,8 +110,8 @@ class Tape:
         # Autograd skips this check for tensors that hooks have saved.
         if version(tensor) != slot.version:
             raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a {tensor.dtype} tensor of shape {slot.shape} in a chunked module"
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a {tensor.dtype} tensor of shape {slot.shape} in a chunked module"
             )
         return tensor
 
@@ -125,8 +125,9 @@ class Tape:
         total = 0
         if list(map(version, call.fixed)) != call.versions:
             raise Error(
-                "A weight or an argument of a chunked module was changed in place between its forward and its "
-                "backward. Call `backward()` before the optimizer's step, or pass a copy of the argument."
+                "A weight or an argument of a chunked module was changed in place between its forward and "
+                "its backward. Call `backward()` before the optimizer's step, or pass a copy of the "
+                "argument."
             )
         references = iter(self._slots)
 
@@ -192,7 +193,7 @@ def _storages(tensors: list[Any]) -> dict[int, int]:
 
 def _diverged() -> Error:
     return Error(
-        "A chunked module gave a different result when it was run again for backward, so its gradient would be "
-        "wrong. Until `backward()` has run, leave its mode, adapters and frozen parts as they were. Draw its "
-        "random numbers from the global generators, and keep no state in its forward."
+        "A chunked module gave a different result when it was run again for backward, so its gradient would "
+        "be wrong. Until `backward()` has run, leave its mode, adapters and frozen parts as they were. Draw "
+        "its random numbers from the global generators, and keep no state in its forward."
     )

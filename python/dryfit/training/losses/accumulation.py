@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,19 +18,18 @@ from dryfit.training.batches.padding import Axis
 from dryfit.training.batches.trim_check import Padding
 from dryfit.training.job import Jobs
 from dryfit.training.losses.counts import Piece
+from dryfit.training.losses.coupling import check_loss, refusing_balancing_loss
 from dryfit.training.losses.ledger import Ledger, adding_nothing
-from dryfit.training.losses.shares import FoundShares, GivenShares, Weight, compares_rows
+from dryfit.training.losses.shares import FoundShares, GivenShares, Weight
 from dryfit.training.losses.terms import Term, terms_of
 from dryfit.training.memory.fragmentation import GradientPlaces
 from dryfit.training.memory.limits import Limits
 from dryfit.training.memory.room import Room, optimizers
-from dryfit.training.model import BALANCING_LOSS, Model
+from dryfit.training.model import Coupled, Model, check_unchanged
 from dryfit.training.schedule import Schedule
 from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts
 
 _jobs: weakref.WeakKeyDictionary[nn.Module, Jobs] = weakref.WeakKeyDictionary()
-
-_IN_BATCH_NEGATIVES = "the loss compares each row with the others. Use `dryfit.chunk` on the encoder, with a plain `loss.backward()`."
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Task:
     forward: Callable[[Any], tuple[Tensor, Any]]
     backward: Callable[[Tensor], None]
     # Tells one loss from another on the same model.
-    purpose: Hashable
+    purpose: object
     limits: Limits
     trim: bool = True
     weight: Weight | None = None
@@ -53,10 +52,6 @@ class Part:
     share: float
     loss: Tensor
     extra: Any
-
-
-class _Coupled(Exception):
-    """A piece showed that the rows depend on each other."""
 
 
 def jobs_of(model: Model) -> Jobs:
@@ -98,28 +93,25 @@ class _Accumulation:
         self._ledger = Ledger()
         self._parts: list[Part] = []
         self._padding_counts = False
+        # The state before a job's first split piece, in case that piece shows that it must run whole.
+        self._before: tuple[Randomness, Buffers] | None = None
 
     def run(self) -> list[Part]:
         self._room.check_limit()
         job, model = self._job, self._model
-        obstacle = self._batch.obstacle() or (
-            job.obstacle or model.obstacle() if self._task.is_guarded else None
-        )
-        if self._batch.rows == 1 and not self._batch.obstacle():
-            obstacle = None
-        first_time = (
-            None if job.is_surveyed else (Randomness(model.devices), Buffers(model.modules, deep=True))
-        )
-        self._buffers = first_time and first_time[1]
+        obstacle = self._batch.obstacle(is_all_data=self._batch.rows > 1)
+        if obstacle is None and self._batch.rows > 1 and self._task.is_guarded:
+            obstacle = job.obstacle or model.obstacle()
+        obstacle = ranks.shared_obstacle(model, obstacle)
         try:
             self._run_pieces(obstacle)
-        except _Coupled as coupled:
+        except Coupled as coupled:
             job.obstacle = str(coupled)
             if self._parts or model.is_sharded:
                 raise UsageError(f"The batch can't be split: {job.obstacle}") from None
         else:
             return self._parts
-        for state in first_time or ():
+        for state in self._before or ():
             state.restore()
         self._run_pieces(job.obstacle)
         return self._parts
@@ -149,8 +141,8 @@ class _Accumulation:
             if finding.padding is Padding.CHANGES_RESULTS and axis.is_declared and not axis.pads_left:
                 self._padding_counts = True
                 self._job.warn_once(
-                    "The loss changes when padding is trimmed, so dryfit keeps the padding. Mask it in pooling and "
-                    "in the labels, which is faster, or pass `trim=False`."
+                    "The loss changes when padding is trimmed, so dryfit keeps the padding. Mask it in "
+                    "pooling and in the labels, which is faster, or pass `trim=False`."
                 )
         return [axis for axis, finding in findings if finding.padding is Padding.IS_HARMLESS]
 
@@ -200,15 +192,10 @@ class _Accumulation:
         """Checks a piece's forward before its gradient goes in, and gives its share."""
         terms: list[Term] = terms_of(loss) if share is None or not self._job.is_surveyed else []
         piece = Piece(step.rows, lambda: self._schedule.take(step))
-        if self._task.is_guarded and not self._job.is_surveyed:
-            if compares_rows(terms, piece):
-                raise _Coupled(_IN_BATCH_NEGATIVES)
-            if self._buffers and (name := self._buffers.changed()):
-                raise _Coupled(
-                    f"each forward updates the buffer `{name}`, so pieces would see different values. "
-                    "Put its module in eval mode, or update it outside the forward."
-                )
-        self._job.is_surveyed, self._buffers = True, None
+        if self._before:
+            check_loss(loss, terms, piece)
+            check_unchanged(self._before[1])
+        self._job.is_surveyed, self._before = True, None
         return self._found.share(piece, loss, terms) if share is None else share
 
     def _run_filler(self, step: Step) -> None:
@@ -218,7 +205,7 @@ class _Accumulation:
                 self._backward(loss, 0)
 
     def _run_without_items(self, step: Step) -> None:
-        """A batch with no label at all gives what plain PyTorch does, usually a NaN loss and zero gradients."""
+        """A batch with no label gives what plain PyTorch does: usually a NaN loss and zero gradients."""
         if self._model.is_sharded:
             self._parts.append(Part(step.rows, 1, torch.tensor(torch.nan, device=self._model.device), None))
             return
@@ -257,21 +244,11 @@ class _Accumulation:
 
     @contextlib.contextmanager
     def _watching_for_coupling(self, is_whole: bool) -> Iterator[None]:
-        def check(module: Any, _: Any, output: Any) -> None:
-            values = (getattr(output, name, None) for name in ("aux_loss", "encoder_aux_loss"))
-            is_tuple_with_it = isinstance(output, tuple) and getattr(
-                module.config, "output_router_logits", False
-            )
-            if is_tuple_with_it or any(isinstance(value, Tensor) and value.requires_grad for value in values):
-                raise _Coupled(BALANCING_LOSS)
-
         with contextlib.ExitStack() as stack:
-            for module in self._model.pretrained[:1] if self._task.is_guarded and not is_whole else ():
-                if getattr(module.config.get_text_config(), "router_aux_loss_coef", 0):
-                    stack.callback(module.register_forward_hook(check).remove)
-            try:
-                yield
-            except (RuntimeError, ValueError, IndexError) as error:
-                if not is_whole and not self._parts and (reason := self._batch.blame(error)):
-                    raise _Coupled(reason) from error
-                raise
+            if not is_whole and not self._parts:
+                stack.enter_context(self._batch.blaming_unbatched())
+            if not is_whole and self._task.is_guarded:
+                stack.enter_context(refusing_balancing_loss(self._model))
+                if not self._job.is_surveyed and self._before is None:
+                    self._before = Randomness(self._model.devices), Buffers(self._model.modules, deep=True)
+            yield

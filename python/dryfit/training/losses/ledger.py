@@ -46,8 +46,8 @@ class Ledger:
         except Exception as error:
             if is_out_of_memory(error) and any(map(is_reentrant_checkpoint, graph)):
                 raise Error(
-                    "Memory ran out in backward, and reentrant checkpointing hides which gradients were already "
-                    "added. Checkpoint with `use_reentrant=False`, or set a lower `memory=`."
+                    "Memory ran out in backward, and reentrant checkpointing hides which gradients were "
+                    "already added. Checkpoint with `use_reentrant=False`, or set a lower `memory=`."
                 ) from error
             added = {leaf for leaf, *state in reached if tuple(state) != _state(leaf)}
             if added:

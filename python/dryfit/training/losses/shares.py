@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dryfit.errors import UsageError
@@ -104,7 +103,8 @@ class FoundShares:
             ]
             if all(math.isclose(c * pairs[0][1], pairs[0][0] * i, rel_tol=1e-3) and i for c, i in pairs):
                 continue
-            # A penalty on the weights has one count for all pieces. So has a mean over rows, if pieces are equal.
+            # A penalty on the weights has one count for all pieces. So has a mean over rows, if pieces are
+            # equal.
             is_over_rows = is_final and len(rows) == 1 and counts[0] == min(rows)
             if len(set(counts)) > 1 or is_over_rows:
                 raise _uneven()
@@ -118,27 +118,7 @@ def _is_of_nothing(term: Term, loss: Tensor) -> bool:
 
 def _uneven() -> UsageError:
     return UsageError(
-        "The loss is a mean over items that dryfit can't count from the batch, or a sum of means over different "
-        "items, so its pieces would be weighted wrongly. For one mean, pass `weight=`, a function that counts a "
-        f"piece's items. For any other loss, use `dryfit.chunk` on the model. {_SPOILED}"
+        "The loss is a mean over items that dryfit can't count from the batch, or a sum of means over "
+        "different items, so its pieces would be weighted wrongly. For one mean, pass `weight=`, a function "
+        f"that counts a piece's items. For any other loss, use `dryfit.chunk` on the model. {_SPOILED}"
     )
-
-
-def compares_rows(terms: list[Term], piece: Piece) -> bool:
-    """Whether the loss picks each row's partner among the piece's rows, as in-batch negatives do."""
-    rows = len(piece.rows)
-    for term in terms:
-        target = term.target
-        if target is None or target.shape != (rows,) or term.classes % rows or term.classes > 16 * rows:
-            continue
-        is_diagonal = torch.equal(target.cpu(), torch.arange(rows, device="cpu", dtype=target.dtype))
-        given = (tensor for tensor in piece.tensors.values() if tensor.numel() == rows)
-        # With a lone row any target of 0 looks like the diagonal, but only such a loss has a single class.
-        is_sure = term.classes == rows if rows < 4 else True
-        if (
-            is_diagonal
-            and is_sure
-            and not any(torch.equal(t.cpu().flatten().long(), target.cpu()) for t in given)
-        ):
-            return True
-    return False

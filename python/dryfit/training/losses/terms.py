@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dryfit._torch_private.autograd import saved
 from dryfit.training.batches.padding import IGNORED_LABEL
+from dryfit.training.graph import inputs_of, kind_of
 
 _MEAN, _SUM = 1, 2
 _MAX_NODES = 200
@@ -47,6 +48,7 @@ class Term:
     ignored: int = IGNORED_LABEL
     class_weights: Tensor | None = None
     classes: int = 0
+    scores: Any = None
 
 
 def terms_of(loss: Tensor) -> list[Term]:
@@ -59,28 +61,36 @@ def terms_of(loss: Tensor) -> list[Term]:
         node = pending.pop()
         if term := _read(node):
             found.append(term)
-        elif _kind(node) in _LINEAR or (_kind(node) == "Mean" and saved(node, "self_sym_numel") == 1):
-            pending.extend(reversed(_inputs(node)))
+        elif kind_of(node) in _LINEAR or (kind_of(node) == "Mean" and saved(node, "self_sym_numel") == 1):
+            pending.extend(reversed(inputs_of(node)))
     return found
 
 
+def is_no_mean(loss: Tensor) -> bool:
+    """Whether it is plainly a sum, or a root or logarithm of a mean."""
+    node = loss.grad_fn
+    if kind_of(node) in ("Sqrt", "Log", "Log1P", "Exp"):
+        return _read(inputs_of(node)[0]) is not None
+    return _is_summed_loss(node)
+
+
 def _read(node: Any) -> Term | None:
-    kind = _kind(node)
+    kind = kind_of(node)
     if kind.startswith("NllLoss") and saved(node, "reduction") == _MEAN:
         return _cross_entropy(node, None)
     if (
         kind == "Div"
-        and (total := _sum_under(_inputs(node)[0]))
-        and _inputs(node)[-1] in (None, _inputs(node)[0])
+        and (total := _sum_under(inputs_of(node)[0]))
+        and inputs_of(node)[-1] in (None, inputs_of(node)[0])
     ):
         divisor = saved(node, "other")
         if divisor is not None and getattr(divisor, "ndim", 0) == 0:
-            is_cross_entropy = _kind(total).startswith("NllLoss")
+            is_cross_entropy = kind_of(total).startswith("NllLoss")
             return _cross_entropy(total, float(divisor)) if is_cross_entropy else Term(float(divisor))
     if type(node).__name__ == "MeanBackward0" and saved(node, "self_sym_sizes") != ():
-        return Term(saved(node, "self_sym_numel"), _is_selected(_inputs(node)[0]))
+        return Term(saved(node, "self_sym_numel"), _is_selected(inputs_of(node)[0]))
     if kind in _ELEMENTWISE_LOSSES and saved(node, "reduction") == _MEAN:
-        return Term(saved(node, "self").numel(), _is_selected(_inputs(node)[0]))
+        return Term(saved(node, "self").numel(), _is_selected(inputs_of(node)[0]))
     return None
 
 
@@ -91,7 +101,9 @@ def _cross_entropy(node: Any, divisor: float | None) -> Term:
     if divisor is None:
         divisor = float(label_weights(target, ignored, weights).sum())
     scores = saved(node, "self")
-    return Term(divisor, True, target, ignored, weights, scores.shape[min(1, scores.ndim - 1)])
+    return Term(
+        divisor, True, target, ignored, weights, scores.shape[min(1, scores.ndim - 1)], inputs_of(node)[0]
+    )
 
 
 def label_weights(labels: Tensor, ignored: int, class_weights: Tensor | None) -> Tensor:
@@ -103,22 +115,17 @@ def label_weights(labels: Tensor, ignored: int, class_weights: Tensor | None) ->
 
 
 def _sum_under(node: Any) -> Any:
-    while _kind(node) in ("Neg", "ToCopy"):
-        node = _inputs(node)[0]
-    is_summed_loss = _kind(node).startswith("NllLoss") or _kind(node) in _ELEMENTWISE_LOSSES
-    is_sum = type(node).__name__ == "SumBackward0" or (is_summed_loss and saved(node, "reduction") == _SUM)
-    return node if is_sum else None
+    while kind_of(node) in ("Neg", "ToCopy"):
+        node = inputs_of(node)[0]
+    return node if type(node).__name__ == "SumBackward0" or _is_summed_loss(node) else None
+
+
+def _is_summed_loss(node: Any) -> bool:
+    is_loss = kind_of(node).startswith("NllLoss") or kind_of(node) in _ELEMENTWISE_LOSSES
+    return is_loss and saved(node, "reduction") == _SUM
 
 
 def _is_selected(node: Any) -> bool:
-    while _kind(node) in ("Neg", "ToCopy", "Abs", "Pow", "Sub"):
-        node = _inputs(node)[0]
-    return _kind(node) in _SELECTIONS
-
-
-def _kind(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
-
-
-def _inputs(node: Any) -> list[Any]:
-    return [following for following, _ in node.next_functions]
+    while kind_of(node) in ("Neg", "ToCopy", "Abs", "Pow", "Sub"):
+        node = inputs_of(node)[0]
+    return kind_of(node) in _SELECTIONS

@@ -40,7 +40,7 @@ class GradientPlaces:
         large = [
             p for p in parameters if type(p) is torch.nn.Parameter and p.is_cuda and p.nbytes > _MIN_BYTES
         ]
-        self.places = set_apart(
+        self.places: dict[Tensor, Tensor] = set_apart(
             device, lambda: {parameter: torch.empty_like(parameter) for parameter in large}
         )
 

@@ -23,7 +23,7 @@ class OverBudget(torch.OutOfMemoryError):
 
 
 class Meter:
-    """`peak` leaves out the gradients that the piece is the first to make, since later pieces find them made."""
+    """`peak` leaves out the gradients that the piece is the first to make: later pieces find them made."""
 
     def __init__(self, most: int | None) -> None:
         self.peak = 0

@@ -31,12 +31,13 @@ class Optimizers:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # Its state is about to be made, and would pin the cached blocks of the biggest activations for good.
-        if optimizer not in self._seen and torch.cuda.is_initialized():
+        if not torch.compiler.is_compiling() and optimizer not in self._seen and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
     def _on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        self.steps += 1
-        self._seen.add(optimizer)
+        if not torch.compiler.is_compiling():
+            self.steps += 1
+            self._seen.add(optimizer)
 
     def state_bytes(self, model: Model) -> int | None:
         """None until one of them has stepped this model."""
@@ -59,7 +60,7 @@ class Room:
         self._memory = limits.memory
 
     def in_use(self, held: int = 0) -> int:
-        """What counts against `memory=`. The CPU has no allocator to ask, so there it is the model's share."""
+        """What counts against `memory=`. The CPU has no allocator to ask, so there it is the model's."""
         model = self._model
         if self._device.type == "cuda":
             return allocator_counters(self._device)["current"] - held
@@ -74,8 +75,8 @@ class Room:
         """What is left once `reserved` bytes of gradients and outputs have come into being."""
         left = self._left(held, _OF_CARD, _OF_RAM, _OF_LIMIT) - reserved
         if torch.is_grad_enabled() and not self._has_stepped():
-            # Adam's two moments. They come after this step's activations have gone, and the next plan sees them,
-            # so they may shrink a piece only a little.
+            # Adam's two moments. They come after this step's activations have gone, and the next plan sees
+            # them, so they may shrink a piece only a little.
             left -= min(2 * total_bytes(self._model.trainable), left // 16)
         return max(left, 0)
 
@@ -90,7 +91,8 @@ class Room:
         if self._memory is not None and (weights := total_bytes(self._model.parameters)) >= self._memory:
             raise UsageError(
                 f"`memory=` is {_core.show_size(self._memory)}, and the weights alone take "
-                f"{_core.show_size(weights)}. It is the total, with weights, gradients and optimizer state: raise it."
+                f"{_core.show_size(weights)}. It is the total, with weights, gradients and optimizer state: "
+                "raise it."
             )
 
     def _has_stepped(self) -> bool:

@@ -1,0 +1,38 @@
+"""The examples on the virtual GPU, some at a smaller batch, since each piece takes time to rehearse."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "arguments"),
+    [
+        ("a100-40gb", "--steps 2 triplets_lightning.py --batch-size 64"),
+        ("t4", "--steps 2 contrastive_scans.py --scans 8"),
+        ("t4", "--steps 2 contrastive_scans.py --scans 8 --one-by-one"),
+        ("rtx3090", "--all masked_lm_trainer.py"),
+        ("t4", "--all long_documents.py"),
+        ("t4", "--all shared_card_accelerate.py"),
+        ("t4", "--steps 2 sentence_pairs.py --batch-size 4096"),
+    ],
+)
+def test_it_fits(run, gpu, arguments):
+    result = run(*(EXAMPLES / word if word.endswith(".py") else word for word in arguments.split()), gpu=gpu)
+    assert (result.status, result.report["verdict"]) == (0, "fits")
+
+
+def test_training_never_loads_the_virtual_gpu():
+    code = """
+import sys, dryfit
+assert "torch" not in sys.modules
+import torch
+dryfit.chunk(torch.nn.Linear(2, 2), max_rows=1)(torch.ones(3, 2)).sum().backward()
+assert "_virtual_gpu" not in open("/proc/self/maps").read()
+assert not [name for name in sys.modules if name.startswith(("dryfit.rehearsal.hooks", "transformers"))]
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
