@@ -1,7 +1,11 @@
-"""Times `chunk` and `backward` against their peers, on all-MiniLM-L6-v2 and the CPU. See docs/speed.md."""
+"""Times `chunk` and `backward` against their peers, on all-MiniLM-L6-v2 and the CPU. See docs/speed.md.
+
+Arguments choose among the comparisons: `pieces.py backward fixed`.
+"""
 
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +23,7 @@ from torch.profiler import profile
 from transformers import AutoModelForSequenceClassification
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ROWS, MICRO_BATCH, ROUNDS = 128, 16, 5
+ROWS, MICRO_BATCH = 128, 16
 MIB = 1 << 20
 
 Batch = dict[str, Tensor]
@@ -70,11 +74,21 @@ def classification(is_fixed: bool, is_ours: bool, trims: bool = False) -> Conten
     return prepare
 
 
+def with_optimizer(model: nn.Module, add_gradient: Step) -> tuple[nn.Module, Step]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+
+    def step(number: int) -> None:
+        add_gradient(number)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, step
+
+
 def peak_bytes(model: nn.Module, step: Step, number: int) -> int:
     """The weights, and the most that PyTorch's allocator held beside them."""
     with profile(profile_memory=True) as profiler:
         step(number)
-        model.zero_grad()
     results: Any = profiler.profiler
     events = sorted(
         (e.start_ns(), e.nbytes()) for e in results.kineto_results.events() if e.name() == "[memory]"
@@ -82,20 +96,21 @@ def peak_bytes(model: nn.Module, step: Step, number: int) -> int:
     return max(itertools.accumulate(size for _, size in events)) + sum(p.nbytes for p in model.parameters())  # type: ignore[no-any-return]
 
 
-def seconds(model: nn.Module, step: Step, number: int) -> float:
+def seconds(step: Step, number: int) -> float:
     start = time.perf_counter()
     step(number)
-    model.zero_grad()
     return time.perf_counter() - start
 
 
-def compare(name: str, peer: Contender, ours: Contender) -> None:
-    theirs = peer(None)
+def compare(name: str, peer: Contender, ours: Contender, rounds: int = 5) -> None:
+    if not all(word in name for word in sys.argv[1:]):
+        return
+    theirs = with_optimizer(*peer(None))
     budget = peak_bytes(*theirs, 0)
-    mine = ours(budget)
-    first = seconds(*mine, ROUNDS + 1)
+    mine = with_optimizer(*ours(budget))
+    first = seconds(mine[1], rounds + 1)
     # They take turns on the same batches, so that the machine's mood is the same for both.
-    times = [(seconds(*theirs, number), seconds(*mine, number)) for number in range(1, ROUNDS + 1)]
+    times = [(seconds(theirs[1], number), seconds(mine[1], number)) for number in range(1, rounds + 1)]
     ratios = sorted(a / b for a, b in times)
     print(
         f"{name}: {statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
@@ -107,9 +122,9 @@ def compare(name: str, peer: Contender, ours: Contender) -> None:
 
 if __name__ == "__main__":
     compare("chunk, ragged", contrastive(False, False), contrastive(False, True))
-    compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True))
+    compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True), rounds=9)
     compare("backward, ragged", classification(False, False), classification(False, True))
     compare(
         "backward, ragged, trimming peer", classification(False, False, True), classification(False, True)
     )
-    compare("backward, fixed shapes", classification(True, False), classification(True, True))
+    compare("backward, fixed shapes", classification(True, False), classification(True, True), rounds=15)

@@ -81,8 +81,8 @@ def _taking_pieces(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) -> Any:
     trainer = module.trainer
-    if "deepspeed" in type(trainer.strategy).__name__.lower():
-        raise UsageError("dryfit does not split batches under DeepSpeed. Use one device, DDP or FSDP2.")
+    if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy | pl.strategies.FSDPStrategy):
+        raise UsageError(f"dryfit does not split batches under {type(trainer.strategy).__name__}. Use DDP.")
     model = Model(module)
     _clear_early(module)
     scaler = getattr(trainer.precision_plugin, "scaler", None)

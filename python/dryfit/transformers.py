@@ -45,6 +45,11 @@ class Trainer(transformers.Trainer):
         self._evaluates_whole = self._piece_limits == Limits()
         super().__init__(*args, **kwargs)
         check_supported(self.accelerator)
+        if self.args.n_gpu > 1:
+            raise UsageError(
+                f"Trainer would use DataParallel on {self.args.n_gpu} GPUs, which dryfit does not support. "
+                "Start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
+            )
         if "lomo" in str(self.args.optim).lower():
             raise UsageError(
                 "LOMO steps inside backward, so it would step on each piece. Choose another optimizer."
@@ -61,7 +66,7 @@ class Trainer(transformers.Trainer):
             count = None if num_items_in_batch is None else self._count_labels(piece).clamp(min=1)
             with self._on_this_rank(), self.compute_loss_context_manager():
                 loss: Any = self.compute_loss(model, piece, num_items_in_batch=count)
-            return (loss.mean() if self.args.n_gpu > 1 else loss), None
+            return loss, None
 
         def add_gradient(loss: Tensor) -> None:
             self.accelerator.backward(loss * factor)
@@ -143,7 +148,7 @@ class Trainer(transformers.Trainer):
         return 1 if on_all_ranks is None else self._share_of_labels(inputs, on_all_ranks)
 
     def _share_of_labels(self, inputs: Any, on_all_ranks: Any) -> Tensor:
-        share = (self._count_labels(inputs) / torch.as_tensor(on_all_ranks).clamp(min=1)).mean()
+        share = self._count_labels(inputs) / torch.as_tensor(on_all_ranks).clamp(min=1)
         if not self.args.average_tokens_across_devices:
             return share
         # DDP will divide by the ranks.
@@ -160,7 +165,9 @@ class Trainer(transformers.Trainer):
 
 def _scaled(loss: Tensor, factor: Any) -> Tensor:
     """A batch with no label has a NaN mean, and counts for nothing."""
-    return torch.where(torch.as_tensor(factor == 0, device=loss.device), 0, loss * factor)
+    factor = torch.as_tensor(factor, device=loss.device)
+    scaled: Tensor = loss * factor
+    return scaled.masked_fill(factor == 0, 0)
 
 
 def _joined(parts: tuple[Any, ...]) -> Any:

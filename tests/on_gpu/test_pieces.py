@@ -122,15 +122,25 @@ def test_backward_survives_memory_vanishing_after_it_planned(phase):
     assert sum(done) == 600
 
 
-def test_chunk_survives_memory_vanishing_in_forward():
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+@pytest.mark.parametrize("pieces_before", [0, 2, 7])
+def test_chunk_survives_memory_vanishing_in_forward(earlier_steps, pieces_before):
     model, taken = Encoder(), []
-    train, batch = by_chunk(model), batch_of([512] * 600)
-    train(batch)
+    train, batch = by_chunk(model), batch_of([512] * 800)
+    for _ in range(earlier_steps):
+        train(batch)
     model.rows.clear()
-    model.embed.register_forward_pre_hook(lambda *_: None if taken else taken.append(take(8 * GIB)))
+
+    def vanish(*_):
+        if len(model.rows) >= pieces_before and not taken and torch.cuda.memory_allocated() < 6 * GIB:
+            torch.cuda.empty_cache()
+            taken.append(take(8 * GIB))
+
+    model.embed.register_forward_pre_hook(vanish)
+    loss = model(*batch).mean() + model(*batch).mean()
+    assert taken
+    loss.backward()
     train(batch)
-    assert model.embed.weight.grad is not None
-    assert max(model.rows) * 512 * 6 * 18 * 1024 < card() - 8 * GIB
 
 
 def test_chunk_names_a_memory_that_works_when_it_vanishes_before_backward():

@@ -349,3 +349,12 @@ def test_a_pickle_of_format_1_loads():
     assert max(shapes) == (3, 6)
     with pytest.raises(dryfit.Error, match="newer dryfit"):
         stand_in.__setstate__({"format": 2})
+
+
+def test_a_piece_may_be_recomputed_a_part_at_a_time(monkeypatch):
+    from dryfit.training.chunking.tape import Tape
+
+    recompute, runs = Tape.recompute, []
+    monkeypatch.setattr(Tape, "recompute", lambda tape, most=0: runs.append(recompute(tape, 30_000)))
+    assert_exact(pretrained("bert"), pairs(), steps=1, max_rows=6)
+    assert len(runs) > 12

@@ -19,6 +19,8 @@ const CANDIDATES: [u8; 14] = [
 pub struct Cost {
     readings: Vec<(Shape, u64)>,
     factors: [f64; TERMS],
+    /// A peak that small pieces all reach, such as an embedding table's gradient at the end of backward.
+    floor: u64,
 }
 
 fn terms(rows: f64, length: f64) -> [f64; TERMS] {
@@ -36,6 +38,16 @@ impl Cost {
             self.readings.remove(0);
         }
         self.readings.push((shape, bytes));
+        // Readings on the floor would bend the fit. The biggest of them says all that they do.
+        let all = self.readings.clone();
+        self.readings.retain(|&(shape, bytes)| {
+            let is_on_floor = all.iter().any(|&(bigger, same)| {
+                let is_bigger = bigger.length >= shape.length && bigger.rows * 2 >= shape.rows * 3;
+                is_bigger && bytes.abs_diff(same) * 32 <= bytes
+            });
+            self.floor = self.floor.max(if is_on_floor { bytes } else { 0 });
+            !is_on_floor
+        });
         self.factors = fit(&self.readings);
     }
 
@@ -54,7 +66,7 @@ impl Cost {
         let seen = length.max(self.shortest_big_reading() as f64);
         let fit = |rows, length| dot(&self.factors, &terms(rows, length));
         let bytes = fit(rows, length).max(fit(rows * length / seen, seen)) * too_many;
-        Some((bytes * too_long * too_long).ceil() as u64)
+        Some(((bytes * too_long * too_long).ceil() as u64).max(self.floor))
     }
 
     /// The fit alone, with no allowance for what the readings don't show.
@@ -185,6 +197,14 @@ mod tests {
         let truth = |shape: Shape| (shape.rows * 1_000).max(10_000 + shape.rows);
         let cost = learned(truth, &[(1, 1), (4, 1)]);
         assert!(cost.predict(shape(1000, 1)).unwrap() >= truth(shape(1000, 1)));
+    }
+
+    #[test]
+    fn a_constant_peak_is_not_added_to_the_slope() {
+        let truth = |shape: Shape| (shape.rows * 6_000).max(45_000);
+        let cost = learned(truth, &[(1, 32), (2, 32), (7, 32), (25, 32)]);
+        assert!((84_000..88_000).contains(&cost.predict(shape(14, 32)).unwrap()));
+        assert_eq!(cost.predict(shape(1, 32)), Some(45_000));
     }
 
     proptest! {

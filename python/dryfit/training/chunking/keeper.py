@@ -31,6 +31,7 @@ from dryfit.training.schedule import Schedule, is_retried, lower_memory
 _OUTSIDE_MARGIN = 1.5
 # Until a step has been seen, this share of the room is left for what the rest of it holds during backward.
 _FIRST_STEP_MARGIN = 0.05
+_SHARE_WHEN_SHORT = 0.4
 
 _keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
 
@@ -42,6 +43,8 @@ class _Piece:
     # The room that it was planned for, before `Keeper._late` was taken off.
     room: int
     is_tight: bool
+    # Then it is recomputed several times, for a part of its activations each.
+    is_short_of_room: bool = False
     held: int = 0
     load: float = 0
     # Besides activations, when its backward began.
@@ -80,9 +83,17 @@ class Keeper:
         self._note_outside()
 
     def end_call(self) -> None:
-        if self._device.type == "cuda":
-            self._shrink(lambda: self._room.free() < self._outside * _OUTSIDE_MARGIN)
-            self._mark = allocator_counters(self._device)
+        room = self._room
+        if self._device.type != "cuda":
+            # Nothing tells what the rest of the step takes, and running out of RAM is fatal.
+            self._shrink(lambda: self._held() > room.free_ram())
+            return
+        self._shrink(lambda: room.free() < self._outside * _OUTSIDE_MARGIN)
+        free = room.free_on_card() + self._held()
+        for piece in self._pieces.values():
+            # Memory may have gone since the piece was planned.
+            piece.is_short_of_room |= (piece.step.bytes or 0) > free
+        self._mark = allocator_counters(self._device)
 
     def room_to_plan(self) -> int:
         """The pieces' gradients add up in a buffer, beside any that are in `.grad`."""
@@ -92,7 +103,9 @@ class Keeper:
             gradients,
             self._held() + total_bytes(self._places.places.values() if self._places else ()),
         )
-        return max(room - self._late, 0) if self._has_seen_step else int(room * (1 - _FIRST_STEP_MARGIN))
+        return (
+            max(room - self._late, room // 2) if self._has_seen_step else int(room * (1 - _FIRST_STEP_MARGIN))
+        )
 
     def make_room(self, step: Step, schedule: Schedule) -> bool:
         """Drops the oldest activations until the piece fits, and says whether it may keep its own."""
@@ -145,22 +158,19 @@ class Keeper:
         self._kept.append(weakref.ref(tape))
         if self._device.type == "cuda":
             self._late_now = max(self._late_now, piece.room - self._room.to_plan(0))
-        if not piece.is_tight:
-            tape.recompute()
-            piece.held = sum(tape.held_sizes())
-            return
-        # This is the last moment at which a failure can be caught. The cached blocks may be cut for other
-        # sizes, so the second try starts from none. If the memory is there and still unusable, half is kept
-        # at a time.
-        for _ in range(2):
-            if self._recomputes_with_room_to_spare(tape, piece):
-                return
-            drop_all_activations()
-            self._kept.append(weakref.ref(tape))
-            release(self._device)
-        needed = piece.step.bytes or 0
-        is_fragmented = self._room.free_on_card() >= needed
-        tape.recompute(needed / 2.5 if is_fragmented else math.inf)
+        if piece.is_tight and not piece.is_short_of_room:
+            # This is the last moment at which a failure can be caught. The cached blocks may be cut for
+            # other sizes, so the second try starts from none.
+            for _ in range(2):
+                if self._recomputes_with_room_to_spare(tape, piece):
+                    return
+                drop_all_activations()
+                self._kept.append(weakref.ref(tape))
+                release(self._device)
+            # If the memory is there, it is too fragmented.
+            piece.is_short_of_room = self._room.free_on_card() >= (piece.step.bytes or 0)
+        tape.recompute(self._room.free() * _SHARE_WHEN_SHORT if piece.is_short_of_room else math.inf)
+        piece.held = sum(tape.held_sizes())
 
     def _recomputes_with_room_to_spare(self, tape: Tape, piece: _Piece) -> bool:
         try:

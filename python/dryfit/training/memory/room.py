@@ -80,6 +80,9 @@ class Room:
             left -= min(2 * total_bytes(self._model.trainable), left // 16)
         return max(left, 0)
 
+    def free_ram(self) -> int:
+        return _core.available_ram() or _ASSUMED_RAM
+
     def free_on_card(self) -> float:
         """Whatever `memory=` says."""
         return self._card() - self.in_use()
@@ -102,7 +105,7 @@ class Room:
         if self._device.type == "cuda":
             left = self._card() * of_card - self.in_use(held)
         else:
-            left = ((_core.available_ram() or _ASSUMED_RAM) + held) * of_ram
+            left = (self.free_ram() + held) * of_ram
         if self._memory is not None:
             left = min(left, self._memory * of_limit - self.in_use(held))
         return int(left)
