@@ -29,8 +29,8 @@ MIB = 1 << 20
 Batch = dict[str, Tensor]
 # Takes the number of a batch, and adds its gradient.
 Step = Callable[[int], object]
-# Takes `memory=`, which a peer ignores.
-Contender = Callable[[int | None], tuple[nn.Module, Step]]
+# Takes dryfit's cap on the pieces, which a peer ignores.
+Contender = Callable[[dict[str, Any]], tuple[nn.Module, Step]]
 
 
 def texts(seed: int, is_fixed: bool) -> Batch:
@@ -45,24 +45,24 @@ def texts(seed: int, is_fixed: bool) -> Batch:
 
 
 def contrastive(is_fixed: bool, is_ours: bool) -> Contender:
-    def prepare(memory: int | None) -> tuple[nn.Module, Step]:
+    def prepare(cap: dict[str, Any]) -> tuple[nn.Module, Step]:
         model = SentenceTransformer(MODEL, device="cpu").train()
         loss: nn.Module = CachedMultipleNegativesRankingLoss(model, mini_batch_size=MICRO_BATCH)
         if is_ours:
-            loss = MultipleNegativesRankingLoss(dryfit.sentence_transformers.chunk(model, memory=memory))
+            loss = MultipleNegativesRankingLoss(dryfit.sentence_transformers.chunk(model, **cap))
         return model, lambda n: loss([texts(2 * n, is_fixed), texts(2 * n + 1, is_fixed)], None).backward()
 
     return prepare
 
 
 def classification(is_fixed: bool, is_ours: bool, trims: bool = False) -> Contender:
-    def prepare(memory: int | None) -> tuple[nn.Module, Step]:
+    def prepare(cap: dict[str, Any]) -> tuple[nn.Module, Step]:
         model = AutoModelForSequenceClassification.from_pretrained(MODEL).train()
 
         def step(number: int) -> None:
             batch = {**texts(number, is_fixed), "labels": torch.arange(ROWS) % 2}
             if is_ours:
-                dryfit.backward(lambda piece: model(**piece).loss, batch, model=model, memory=memory)
+                dryfit.backward(lambda piece: model(**piece).loss, batch, model=model, **cap)
                 return
             for start in range(0, ROWS, MICRO_BATCH):
                 ids, mask, labels = (tensor[start : start + MICRO_BATCH] for tensor in batch.values())
@@ -102,12 +102,12 @@ def seconds(step: Step, number: int) -> float:
     return time.perf_counter() - start
 
 
-def compare(name: str, peer: Contender, ours: Contender, rounds: int = 5) -> None:
+def compare(name: str, peer: Contender, ours: Contender, rounds: int = 3) -> None:
     if not all(word in name for word in sys.argv[1:]):
         return
-    theirs = with_optimizer(*peer(None))
+    theirs = with_optimizer(*peer({}))
     budget = peak_bytes(*theirs, 0)
-    mine = with_optimizer(*ours(budget))
+    mine = with_optimizer(*ours({"max_rows": MICRO_BATCH} if "same pieces" in name else {"memory": budget}))
     first = seconds(mine[1], rounds + 1)
     # They take turns on the same batches, so that the machine's mood is the same for both.
     times = [(seconds(theirs[1], number), seconds(mine[1], number)) for number in range(1, rounds + 1)]
@@ -122,9 +122,16 @@ def compare(name: str, peer: Contender, ours: Contender, rounds: int = 5) -> Non
 
 if __name__ == "__main__":
     compare("chunk, ragged", contrastive(False, False), contrastive(False, True))
-    compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True), rounds=9)
+    compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True), rounds=7)
+    compare("chunk, fixed shapes, same pieces", contrastive(True, False), contrastive(True, True), rounds=7)
     compare("backward, ragged", classification(False, False), classification(False, True))
     compare(
         "backward, ragged, trimming peer", classification(False, False, True), classification(False, True)
     )
-    compare("backward, fixed shapes", classification(True, False), classification(True, True), rounds=15)
+    compare("backward, fixed shapes", classification(True, False), classification(True, True), rounds=11)
+    compare(
+        "backward, fixed shapes, same pieces",
+        classification(True, False),
+        classification(True, True),
+        rounds=11,
+    )
