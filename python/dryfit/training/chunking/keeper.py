@@ -71,7 +71,7 @@ class Keeper:
         _explain_backward_failures()
 
     def begin_call(self, model: Model, room: Room) -> None:
-        self._device, self._room = model.device, room
+        self._device, self._room, self._is_sharded = model.device, room, model.is_sharded
         self._is_spread = len({parameter.device for parameter in model.parameters}) > 1
         self._parameters = model.trainable
         # Under FSDP they are whole until the last piece has added to them.
@@ -89,7 +89,7 @@ class Keeper:
             self._shrink(lambda: self._held() > room.free_ram())
             return
         self._shrink(lambda: room.free() < self._outside * _OUTSIDE_MARGIN)
-        free = room.free_on_card() + self._held()
+        free = room.free_on_card() + self._held() + self._place_bytes() - self._gradient_bytes
         for piece in self._pieces.values():
             # Memory may have gone since the piece was planned.
             piece.is_short_of_room |= (piece.step.bytes or 0) > free
@@ -99,10 +99,7 @@ class Keeper:
         """The pieces' gradients add up in a buffer, beside any that are in `.grad`."""
         others = (keeper._parameters for keeper in _keepers if keeper is not self and keeper._is_in_forward)
         gradients = self._gradient_bytes + sum(total_bytes(p for p in ps if p.grad is None) for ps in others)
-        room = self._room.to_plan(
-            gradients,
-            self._held() + total_bytes(self._places.places.values() if self._places else ()),
-        )
+        room = self._room.to_plan(gradients, self._held() + self._place_bytes())
         return (
             max(room - self._late, room // 2) if self._has_seen_step else int(room * (1 - _FIRST_STEP_MARGIN))
         )
@@ -158,6 +155,9 @@ class Keeper:
         self._kept.append(weakref.ref(tape))
         if self._device.type == "cuda":
             self._late_now = max(self._late_now, piece.room - self._room.to_plan(0))
+        if self._is_sharded:
+            # A second run on one rank would put its collectives out of step.
+            piece.is_tight = piece.is_short_of_room = False
         if piece.is_tight and not piece.is_short_of_room:
             # This is the last moment at which a failure can be caught. The cached blocks may be cut for
             # other sizes, so the second try starts from none.
@@ -192,6 +192,9 @@ class Keeper:
 
     def _held(self) -> int:
         return sum(piece.held for piece in self._kept_pieces())
+
+    def _place_bytes(self) -> int:
+        return total_bytes(self._places.places.values()) if self._places else 0
 
     def _shrink(self, is_too_much: Callable[[], bool]) -> None:
         self._kept = deque(reference for reference in self._kept if reference())

@@ -131,7 +131,7 @@ class Tape:
             )
         references = iter(self._slots)
 
-        def pack(tensor: Tensor) -> Tensor | _Slot:
+        def pack(tensor: Tensor) -> Tensor | _Slot | None:
             nonlocal total
             reference = next(references, None)
             slot = reference() if reference else None
@@ -139,7 +139,7 @@ class Tape:
                 raise _diverged()
             if slot is None:
                 # The forward itself may differentiate, and so have used this one up.
-                return tensor.detach()
+                return tensor.detach() if most == math.inf else None
             slot.fill(tensor)
             if most < math.inf:
                 is_fixed = _storages([tensor]).keys() <= call.fixed_storages.keys()
@@ -167,10 +167,10 @@ def _unpack(slot: _Slot) -> Tensor:
     return slot.tape.fetch(slot)
 
 
-def _unpack_again(saved: Tensor | _Slot) -> Tensor:
+def _unpack_again(saved: Tensor | _Slot | None) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
-    if saved.tensor is None:
+    if saved is None or saved.tensor is None:
         raise torch.OutOfMemoryError("A forward that differentiates needs all its activations at once.")
     return saved.tensor
 
