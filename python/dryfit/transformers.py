@@ -152,7 +152,7 @@ class Trainer(transformers.Trainer):
         if not self.args.average_tokens_across_devices:
             return share
         # DDP will divide by the ranks.
-        return share * self.accelerator.num_processes
+        return share * int(self.accelerator.num_processes)
 
     def _count_labels(self, inputs: Any) -> Tensor:
         with self._on_this_rank():

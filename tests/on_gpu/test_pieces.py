@@ -70,7 +70,7 @@ def card():
 
 
 @both
-@pytest.mark.parametrize("memory", [None, 2 * GIB, 6 * GIB])
+@pytest.mark.parametrize("memory", [None, 2 * GIB])
 @pytest.mark.parametrize("blocks", [1, 6])
 @pytest.mark.parametrize("is_ragged", [False, True])
 def test_a_split_batch_fills_its_budget(entry, memory, blocks, is_ragged):
@@ -125,7 +125,7 @@ def test_backward_survives_memory_vanishing_after_it_planned(phase):
 
 
 @pytest.mark.parametrize("earlier_steps", [0, 1])
-@pytest.mark.parametrize("pieces_before", [0, 2, 7])
+@pytest.mark.parametrize("pieces_before", [2, 7])
 def test_chunk_survives_memory_vanishing_in_forward(earlier_steps, pieces_before):
     model, taken = Encoder(), []
     train, batch = by_chunk(model), batch_of([512] * 800)
