@@ -11,6 +11,7 @@ from typing import TextIO
 from dryfit import _core
 from dryfit.errors import Fault, UsageError
 from dryfit.rehearsal import launch
+from dryfit.scanning import command as scan_command
 
 RUN_EPILOG = """\
 examples:
@@ -51,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     run.set_defaults(act=_run)
 
+    scan_command.add_parser(verbs).set_defaults(act=_scan)
+
     gpus = verbs.add_parser("gpus", help="list the cards", description="List the cards that dryfit knows.")
     gpus.add_argument("--sources", action="store_true", help="show where each figure comes from")
     gpus.set_defaults(act=_gpus)
@@ -59,6 +62,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _gpus(options: argparse.Namespace) -> int:
     _write(sys.stdout, _core.list_cards(options.sources))
+    return 0
+
+
+def _scan(options: argparse.Namespace) -> int:
+    _write(sys.stdout, scan_command.run(options, _takes_colour(sys.stdout), _say))
     return 0
 
 

@@ -4,6 +4,7 @@
 
 mod pieces;
 mod rehearsal;
+mod scan;
 
 use dryfit_core::Error;
 use pyo3::prelude::*;
@@ -24,6 +25,8 @@ mod _core {
     use super::pieces::{Lengths, Planner, Step};
     #[pymodule_export]
     use super::rehearsal::{Outcome, rehearse, supervise};
+    #[pymodule_export]
+    use super::scan::{scan, tokenizer_files};
     use super::*;
 
     #[pymodule_export]

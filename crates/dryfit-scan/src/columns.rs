@@ -1,0 +1,398 @@
+//! Chooses the column to measure, from the first rows.
+
+use serde_json::value::RawValue;
+
+use crate::formats::json_cell;
+use crate::meter::count_words;
+
+/// Names that mark the main column, even beside other prose.
+const USUAL_NAMES: [&str; 16] = [
+    "text",
+    "messages",
+    "conversations",
+    "conversation",
+    "content",
+    "sentence",
+    "document",
+    "body",
+    "review",
+    "article",
+    "comment",
+    "comment_text",
+    "message",
+    "tweet",
+    "tokens",
+    "code",
+];
+const MASK_NAMES: [&str; 3] = ["attention_mask", "input_mask", "mask"];
+const ID_NAMES: [&str; 4] = ["input_ids", "token_ids", "tokens", "ids"];
+/// Objects nested deeper than this aren't searched for columns.
+const MAX_PATH: usize = 8;
+const MAX_COLUMNS: usize = 5000;
+const SHOWN_COLUMNS: usize = 20;
+const EXAMPLE_CHARACTERS: usize = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Text,
+    /// A list of words or sentences.
+    Pieces,
+    Ids,
+    Chat,
+}
+
+const KINDS: [Kind; 4] = [Kind::Pieces, Kind::Ids, Kind::Chat, Kind::Text];
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Text => "text",
+            Self::Pieces => "a list of texts",
+            Self::Ids => "token ids",
+            Self::Chat => "chat messages",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Column {
+    /// The keys that lead to it. There are none if a row is itself the cell.
+    pub path: Vec<String>,
+    pub kind: Kind,
+    /// The mask of token ids, or the tools of a conversation.
+    pub companion: Option<Vec<String>>,
+    /// What the user should know about this choice.
+    pub remark: Option<String>,
+}
+
+#[derive(Default)]
+struct Candidate {
+    path: Vec<String>,
+    /// Cells of each of the [`KINDS`], and of none.
+    votes: [usize; 4],
+    others: usize,
+    /// Bytes of letters, in cells that read like language or are lists of objects.
+    prose_bytes: usize,
+    words: usize,
+    has_letters: bool,
+    example: String,
+}
+
+impl Candidate {
+    fn name(&self) -> String {
+        self.path.join(".")
+    }
+
+    fn is_called(&self, names: &[&str]) -> bool {
+        self.path.last().is_some_and(|last| names.iter().any(|name| is_same_name(name, last)))
+    }
+
+    fn vote(&mut self, kind: Kind) {
+        self.votes[KINDS.iter().position(|&other| other == kind).unwrap_or_default()] += 1;
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        let (kind, votes) = KINDS.into_iter().zip(self.votes).max_by_key(|&(_, votes)| votes)?;
+        (votes > 0 && votes * 10 > self.others).then_some(kind)
+    }
+
+    fn note_text(&mut self, text: &str) {
+        let text: String = text.trim().chars().take(2000).collect();
+        let letters: usize = text.chars().filter(|c| c.is_alphabetic()).map(char::len_utf8).sum();
+        let words = count_words(&text);
+        // Ids, URLs and hashes have letters too, but no spaces. Nor has Chinese, which isn't ASCII.
+        let unspaced = (text.len() - text.chars().count()) / 4;
+        self.prose_bytes += if words > 1 || unspaced > 1 { letters } else { 0 };
+        self.words += words.max(unspaced);
+        self.has_letters |= letters > 0;
+        if self.example.is_empty() {
+            self.example = text.chars().take(EXAMPLE_CHARACTERS).collect();
+        }
+    }
+
+    /// Labels, names and dates have a few words at most.
+    fn is_wordy(&self) -> bool {
+        self.prose_bytes > 0 && self.words >= 3 * self.votes.iter().sum::<usize>()
+    }
+
+    fn shown(&self) -> String {
+        match self.kind() {
+            Some(Kind::Text) => format!("{} ({:?})", self.name(), self.example),
+            Some(kind) => format!("{} ({})", self.name(), kind.name()),
+            None => self.name(),
+        }
+    }
+}
+
+pub fn is_same_name(one: &str, other: &str) -> bool {
+    let folded = |name: &str| name.trim().to_lowercase().replace([' ', '-'], "_");
+    one == other || folded(one) == folded(other)
+}
+
+pub fn is_usual_name(name: &str) -> bool {
+    USUAL_NAMES.iter().chain(&["input_ids", "label"]).any(|usual| is_same_name(usual, name))
+}
+
+/// What the first rows hold, column by column.
+#[derive(Default)]
+pub struct Survey {
+    candidates: Vec<Candidate>,
+    /// Rows keep their order of columns, so the search for the next begins after the last.
+    cursor: usize,
+}
+
+impl Survey {
+    fn candidate(&mut self, path: &[String]) -> &mut Candidate {
+        let count = self.candidates.len();
+        let mut order = (0..count).map(|offset| (self.cursor + offset) % count);
+        self.cursor = order.find(|&index| self.candidates[index].path == path).unwrap_or(count);
+        if self.cursor == count {
+            self.candidates.push(Candidate { path: path.to_vec(), ..Candidate::default() });
+        }
+        &mut self.candidates[self.cursor]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.candidates.is_empty()
+    }
+
+    /// A cell that is stored as text. Tables keep lists that way too.
+    pub fn written(&mut self, path: &[String], cell: &str) {
+        let list = cell.starts_with('[').then(|| serde_json::from_str::<&RawValue>(cell).ok()).flatten();
+        match list.filter(|list| matches!(json_cell::list_kind(list), Some(Kind::Ids | Kind::Chat))) {
+            Some(list) => self.json(path, list),
+            None if cell.trim().is_empty() => drop(self.candidate(path)),
+            None => {
+                let candidate = self.candidate(path);
+                candidate.vote(Kind::Text);
+                candidate.note_text(cell);
+            }
+        }
+    }
+
+    /// A column whose type says what it holds, however empty its first rows are.
+    pub fn declared(&mut self, path: &[String], kind: Kind) {
+        let candidate = self.candidate(path);
+        if candidate.kind().is_none() {
+            candidate.others = 0;
+            candidate.vote(kind);
+        }
+    }
+
+    pub fn json(&mut self, path: &[String], cell: &RawValue) {
+        match cell.get().as_bytes()[0] {
+            b'{' if path.len() < MAX_PATH => {
+                for (key, member) in json_cell::members(cell.get()).unwrap_or_default() {
+                    if self.candidates.len() < MAX_COLUMNS {
+                        self.json(&[path, &[key.into_owned()]].concat(), member);
+                    }
+                }
+            }
+            b'"' => self.written(path, &json_cell::string(cell).unwrap_or_default()),
+            b'n' => drop(self.candidate(path)),
+            b'[' if json_cell::first_items(cell, 1).is_empty() => drop(self.candidate(path)),
+            _ => {
+                let (kind, candidate) = (json_cell::list_kind(cell), self.candidate(path));
+                match kind {
+                    Some(kind) => candidate.vote(kind),
+                    None => candidate.others += 1,
+                }
+                match kind {
+                    Some(Kind::Ids) => {}
+                    Some(Kind::Pieces) => {
+                        let pieces =
+                            json_cell::first_items(cell, 200).into_iter().flat_map(json_cell::string);
+                        candidate.note_text(&pieces.collect::<Vec<_>>().join(" "));
+                    }
+                    _ if cell.get().starts_with('[') => {
+                        candidate.note_text(&cell.get().chars().take(2000).collect::<String>());
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn named(&self, name: &str) -> Option<&Candidate> {
+        let exact = self.candidates.iter().find(|candidate| candidate.name() == name);
+        exact.or_else(|| self.candidates.iter().find(|candidate| is_same_name(&candidate.name(), name)))
+    }
+
+    pub fn can_measure(&self, name: &str) -> bool {
+        self.named(name).is_some_and(|candidate| candidate.kind().is_some())
+    }
+
+    fn listing(&self) -> String {
+        let mut usable: Vec<_> =
+            self.candidates.iter().filter(|candidate| candidate.kind().is_some()).collect();
+        usable.retain(|candidate| candidate.has_letters || candidate.kind() != Some(Kind::Text));
+        let all = if usable.is_empty() { self.candidates.iter().collect() } else { usable };
+        let shown: Vec<_> = all.iter().take(SHOWN_COLUMNS).map(|candidate| candidate.shown()).collect();
+        shown.join(", ") + if all.len() > SHOWN_COLUMNS { " and more" } else { "" }
+    }
+
+    fn obvious(&self, has_tokenizer: bool) -> Option<&Candidate> {
+        let only = |found: Vec<_>| if let [one] = found[..] { Some(one) } else { None };
+        let those = |test: &dyn Fn(&Candidate) -> bool| {
+            self.candidates.iter().filter(|one| test(one)).collect::<Vec<_>>()
+        };
+        let is_ids = |one: &Candidate| one.kind() == Some(Kind::Ids);
+        let is_language = |one: &Candidate| one.kind().is_some() && one.has_letters;
+        let input_ids = only(those(&|one| is_ids(one) && one.is_called(&["input_ids"])));
+        if input_ids.is_some() && !has_tokenizer {
+            return input_ids;
+        }
+        let stands_out = |one: &Candidate| {
+            let is_usual = one.is_called(&USUAL_NAMES);
+            self.candidates.iter().filter(|other| other.path != one.path).all(|other| {
+                let is_tags = other.kind() == Some(Kind::Pieces) && other.prose_bytes < one.prose_bytes;
+                match (is_usual, other.is_called(&USUAL_NAMES)) {
+                    (true, false) if other.kind().is_none() || !other.is_wordy() => true,
+                    (true, false) => {
+                        other.prose_bytes <= one.prose_bytes
+                            || one.kind() == Some(Kind::Pieces) && other.kind() == one.kind()
+                    }
+                    _ if other.prose_bytes == 0 => one.prose_bytes > 0 || !is_language(other),
+                    _ => (is_tags || !other.is_wordy()) && other.prose_bytes * 2 < one.prose_bytes,
+                }
+            })
+        };
+        let usual = || only(those(&|one| is_language(one) && one.is_called(&USUAL_NAMES) && stands_out(one)));
+        let language = usual().or_else(|| only(those(&|one| is_language(one) && stands_out(one))));
+        let ids = input_ids
+            .or_else(|| only(those(&|one| is_ids(one) && one.is_called(&ID_NAMES))))
+            .or_else(|| only(those(&|one| is_ids(one) && !one.name().contains("mask"))));
+        match language {
+            Some(one) if one.is_wordy() || one.is_called(&USUAL_NAMES) => Some(one),
+            _ if input_ids.is_none()
+                && self.candidates.iter().any(|one| is_language(one) && one.is_wordy()) =>
+            {
+                None
+            }
+            _ => ids.or(language).or_else(|| {
+                // With nothing in the first rows to go by, a name will do.
+                only(those(&|one| {
+                    one.others == 0 && (one.is_called(&USUAL_NAMES) || self.candidates.len() == 1)
+                }))
+            }),
+        }
+    }
+
+    pub fn choose(&self, wanted: Option<&str>, has_tokenizer: bool) -> Result<Column, String> {
+        let listing = self.listing();
+        let chosen = match wanted {
+            Some(name) => self.named(name).ok_or_else(|| match listing.as_str() {
+                _ if self.candidates.iter().all(|one| one.path.is_empty()) => {
+                    "it has no columns. Leave out --column.".into()
+                }
+                _ => format!("its first rows have no column {name:?}. Give --column one of: {listing}."),
+            })?,
+            None => self.obvious(has_tokenizer).ok_or_else(|| {
+                match self.candidates.iter().any(|one| one.kind().is_some()) {
+                    true => {
+                        format!("it isn't obvious which column to measure. Give --column one of: {listing}.")
+                    }
+                    false => format!("no column holds text, token ids or chat messages. It has: {listing}."),
+                }
+            })?,
+        };
+        let kind = chosen.kind().or((chosen.others == 0).then_some(Kind::Text)).ok_or_else(|| {
+            format!(
+                "{} holds neither text, token ids nor chat messages. Give --column one of: {listing}.",
+                chosen.name()
+            )
+        })?;
+        let companion = self.companion(chosen, kind);
+        let is_rival =
+            |other: &&Candidate| other.path != chosen.path && other.kind().is_some() && other.is_wordy();
+        let rivals: Vec<_> =
+            self.candidates.iter().filter(is_rival).take(SHOWN_COLUMNS).map(Candidate::name).collect();
+        let remark = if wanted.is_none() && !rivals.is_empty() {
+            Some(format!(
+                "only {} was measured, not {}. --column chooses another.",
+                chosen.name(),
+                rivals.join(" or ")
+            ))
+        } else if kind == Kind::Text && !chosen.has_letters && !chosen.example.is_empty() {
+            Some(format!("the first rows of {} have no letters. Is it the right column?", chosen.name()))
+        } else {
+            None
+        };
+        Ok(Column { path: chosen.path.clone(), kind, companion, remark })
+    }
+
+    fn companion(&self, chosen: &Candidate, kind: Kind) -> Option<Vec<String>> {
+        let (last, parents) = chosen.path.split_last()?;
+        let paired = last.to_lowercase().replace("input_ids", "attention_mask");
+        let names: &[&str] = match kind {
+            Kind::Chat => &["tools"],
+            Kind::Ids if chosen.is_called(&ID_NAMES) => &MASK_NAMES,
+            Kind::Ids if paired != last.to_lowercase() => &[&paired],
+            _ => &[],
+        };
+        let is_sibling = |other: &Candidate| other.path.split_last().is_some_and(|(_, its)| its == parents);
+        let fits =
+            |other: &&Candidate| is_sibling(other) && (kind == Kind::Chat || other.kind() == Some(Kind::Ids));
+        let found = names
+            .iter()
+            .find_map(|name| self.candidates.iter().filter(fits).find(|one| one.is_called(&[name])));
+        found.map(|other| other.path.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(row: &str, has_tokenizer: bool) -> Option<String> {
+        let mut survey = Survey::default();
+        let row = row
+            .replace("LONG", "one two three four five six seven eight")
+            .replace("SHORT", "a few more words");
+        survey.json(&[], serde_json::from_str(&row).unwrap());
+        survey.choose(None, has_tokenizer).ok().map(|column| column.path.join("."))
+    }
+
+    #[test]
+    fn picks_only_what_is_obvious() {
+        for (row, expected) in [
+            (
+                r#"{"id": "a1", "blurb": "LONG", "url": "http://example.org/a/very/long/path/indeed/to/go"}"#,
+                Some("blurb"),
+            ),
+            (r#"{"author": "Ann Lee", "when": "2024-01-01 10:00", "said": "LONG"}"#, Some("said")),
+            (r#"{"title": "SHORT", "Text": "LONG"}"#, Some("Text")),
+            (r#"{"text": "hi", "label": "positive"}"#, Some("text")),
+            (r#"{"text": "hi", "label": "very positive"}"#, Some("text")),
+            (r#"{"text": null, "label": 1}"#, Some("text")),
+            (r#"{"id": "x", "句子": "今天的天气非常好我们去公园"}"#, Some("句子")),
+            (r#"{"meta": {"lang": "en"}, "doc": {"body": "LONG"}}"#, Some("doc.body")),
+            (r#"{"prompt": "LONG", "messages": [{"role": "user", "content": "LONG"}]}"#, Some("messages")),
+            (
+                r#"{"tokens": ["I", "am", "here"], "ner_tags": [0, 0, 1], "pos": ["PRON", "VERB", "ADV"]}"#,
+                Some("tokens"),
+            ),
+            (
+                r#"{"id": "a", "input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, 1]}"#,
+                Some("input_ids"),
+            ),
+            (r#"{"question": "SHORT", "answer": "LONG LONG LONG"}"#, None),
+            (r#"{"text": "SHORT", "article": "LONG"}"#, None),
+            (r#"{"text": "SHORT", "transcript": "LONG LONG"}"#, None),
+            (r#"{"source_ids": [1, 2], "target_ids": [3]}"#, None),
+            (r#"{"title": "Super Bowl", "paragraphs": [{"context": "LONG"}]}"#, None),
+            (r#"{"x": 1.5, "y": 2}"#, None),
+        ] {
+            assert_eq!(chosen(row, false).as_deref(), expected, "{row}");
+        }
+    }
+
+    #[test]
+    fn a_tokenizer_prefers_text_to_ids() {
+        let row = r#"{"text": "LONG", "input_ids": [1, 2]}"#;
+        assert_eq!(
+            (chosen(row, true).unwrap(), chosen(row, false).unwrap()),
+            ("text".into(), "input_ids".into())
+        );
+    }
+}

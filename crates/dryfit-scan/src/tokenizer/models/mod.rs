@@ -1,0 +1,69 @@
+//! How many tokens a vocabulary makes of one word.
+
+mod bpe;
+mod trie;
+mod unigram;
+mod wordpiece;
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+
+use super::files::Description;
+use bpe::Bpe;
+use unigram::Unigram;
+use wordpiece::WordPiece;
+
+pub enum Model {
+    Bpe(Bpe),
+    Unigram(Unigram),
+    WordPiece(WordPiece),
+}
+
+#[derive(Default)]
+pub struct Scratch {
+    bpe: bpe::Scratch,
+    unigram: Vec<unigram::Path>,
+    pub was_cut: bool,
+}
+
+/// A token's text, borrowed from the file unless it has escapes.
+#[derive(Deserialize, PartialEq, Eq, Hash)]
+struct Token<'a>(#[serde(borrow)] Cow<'a, str>);
+
+fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> {
+    serde_json::from_str(json).map_err(|error| format!("its vocabulary is damaged ({error})"))
+}
+
+impl Model {
+    /// None for a model that is left to the `tokenizers` crate.
+    pub fn new(description: &Description) -> Result<Option<Self>, String> {
+        let Description { model: options, vocab, merges, .. } = description;
+        Ok(match options["type"].as_str() {
+            Some("BPE") => Bpe::new(options, vocab, merges)?.map(Self::Bpe),
+            Some("Unigram") => Unigram::new(options, vocab)?.map(Self::Unigram),
+            Some("WordPiece") => WordPiece::new(options, vocab)?.map(Self::WordPiece),
+            _ => None,
+        })
+    }
+
+    /// The sum of `count` over parts of `word` that no token reaches across.
+    pub fn sum_parts(&self, word: &str, mut count: impl FnMut(&str) -> usize) -> usize {
+        match self {
+            Self::Bpe(bpe) => bpe.sum_parts(word, count),
+            _ => count(word),
+        }
+    }
+
+    pub fn count(&self, word: &str, scratch: &mut Scratch) -> usize {
+        match self {
+            Self::Bpe(bpe) if word.len() > super::WINDOW_BYTES => {
+                scratch.was_cut = true;
+                super::windows(word, 1 << 14).map(|window| bpe.count(window, &mut scratch.bpe)).sum()
+            }
+            Self::Bpe(bpe) => bpe.count(word, &mut scratch.bpe),
+            Self::Unigram(unigram) => unigram.count(word, &mut scratch.unigram),
+            Self::WordPiece(wordpiece) => wordpiece.count(word),
+        }
+    }
+}

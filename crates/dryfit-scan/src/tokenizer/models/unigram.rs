@@ -1,0 +1,73 @@
+//! Unigram takes the likeliest spelling.
+
+use serde_json::Value;
+
+use super::trie::Trie;
+use super::{Token, parse};
+
+/// How far below the rarest token SentencePiece scores an unknown character.
+const UNKNOWN_PENALTY: f64 = 10.0;
+
+pub struct Unigram {
+    tokens: Trie,
+    scores: Vec<f64>,
+    unknown: u32,
+    unknown_score: f64,
+    /// A power of two above the longest token's bytes.
+    reach: usize,
+}
+
+/// The best spelling of the text up to some byte.
+#[derive(Clone, Copy, Default)]
+pub struct Path {
+    score: f64,
+    count: usize,
+    ends_unknown: bool,
+}
+
+impl Unigram {
+    pub fn new(options: &Value, vocab: &str) -> Result<Option<Self>, String> {
+        let Some(unknown) = options["unk_id"].as_u64().filter(|_| options["byte_fallback"] != true) else {
+            return Ok(None);
+        };
+        let vocab: Vec<(Token, f64)> = parse(vocab)?;
+        let mut tokens = Trie::default();
+        for (number, (Token(token), _)) in (0..).zip(&vocab) {
+            tokens.insert(token, number);
+        }
+        let longest = vocab.iter().map(|(Token(token), _)| token.len()).fold(4, usize::max);
+        let scores: Vec<f64> = vocab.iter().map(|(_, score)| *score).collect();
+        let unknown_score = scores.iter().copied().fold(f64::INFINITY, f64::min) - UNKNOWN_PENALTY;
+        let reach = (longest + 1).next_power_of_two();
+        let model = Self { tokens, scores, unknown: unknown as u32, unknown_score, reach };
+        Ok((unknown < vocab.len() as u64).then_some(model))
+    }
+
+    /// Paths carry their counts, so only those within a token's reach are kept, in a ring.
+    pub fn count(&self, word: &str, paths: &mut Vec<Path>) -> usize {
+        let mask = self.reach - 1;
+        paths.clear();
+        paths.resize(self.reach.min(word.len() + 1), Path::default());
+        for (start, character) in word.char_indices() {
+            let before = std::mem::take(&mut paths[start & mask]);
+            let mut offer = |length: usize, token: u32, score: f64| {
+                let (best, score) = (&mut paths[(start + length) & mask], score + before.score);
+                if best.count == 0 || score > best.score {
+                    // Unknown characters in a row are one token.
+                    let ends_unknown = token == self.unknown;
+                    let count = before.count + usize::from(!(ends_unknown && before.ends_unknown));
+                    *best = Path { score, count, ends_unknown };
+                }
+            };
+            let mut is_known = false;
+            for (length, token) in self.tokens.prefixes(&word[start..]) {
+                offer(length, token, self.scores[token as usize]);
+                is_known |= length == character.len_utf8();
+            }
+            if !is_known {
+                offer(character.len_utf8(), self.unknown, self.unknown_score);
+            }
+        }
+        paths[word.len() & mask].count
+    }
+}
