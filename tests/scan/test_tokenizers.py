@@ -113,7 +113,7 @@ DECODER = {"3": {"content": "<unk>", "rstrip": True, "normalized": False, "speci
 def test_a_class_and_its_settings_override_tokenizer_json(scan, texts, tokenizer_folder, kind, name, settings):
     folder = tokenizer_folder(kind, name, **settings)
     done = scan(texts, "--tokenizer", folder)
-    assert (done.lengths, done.summary["caveats"]) == (lengths_by(folder), [])
+    assert (done.lengths, "transformers may" in str(done.summary["caveats"])) == (lengths_by(folder), False)
 
 
 def test_a_bare_tokenizer_json_is_taken_as_it_is(scan, texts, write):

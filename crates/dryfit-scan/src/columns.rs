@@ -258,7 +258,10 @@ impl Survey {
             })
         };
         let usual = || only(those(&|one| is_language(one) && one.is_called(&USUAL_NAMES) && stands_out(one)));
-        let language = usual().or_else(|| only(those(&|one| is_language(one) && stands_out(one))));
+        // Single words beside other columns are labels or ids.
+        let is_more_than_labels = |one: &Candidate| one.prose_bytes > 0 || self.candidates.len() == 1;
+        let language = usual()
+            .or_else(|| only(those(&|one| is_language(one) && is_more_than_labels(one) && stands_out(one))));
         let ids = input_ids
             .or_else(|| only(those(&|one| is_ids(one) && one.is_called(&ID_NAMES))))
             .or_else(|| only(those(&|one| is_ids(one) && !one.name().contains("mask"))));
@@ -381,6 +384,7 @@ mod tests {
             (r#"{"text": "SHORT", "transcript": "LONG LONG"}"#, None),
             (r#"{"source_ids": [1, 2], "target_ids": [3]}"#, None),
             (r#"{"title": "Super Bowl", "paragraphs": [{"context": "LONG"}]}"#, None),
+            (r#"{"id": 1, "label": "positive"}"#, None),
             (r#"{"x": 1.5, "y": 2}"#, None),
         ] {
             assert_eq!(chosen(row, false).as_deref(), expected, "{row}");

@@ -62,6 +62,7 @@ pub struct Ledger {
     remarks: Vec<(String, usize, usize)>,
     /// The row and line wherever a row isn't on the line after the one before. Line 0 is none.
     line_jumps: Vec<(usize, u64)>,
+    blanks: Listed<usize>,
     cut: Listed<usize>,
     worded_bytes: u64,
     pad_id: PadId,
@@ -123,6 +124,7 @@ impl Ledger {
         self.lengths.extend(&measured.lengths);
         self.malformed.extend(measured.malformed.into_iter().map(|(row, reason)| (first + row, reason)));
         self.nulls.extend(measured.nulls.iter().map(|row| first + row));
+        self.blanks.extend(measured.blanks.iter().map(|row| first + row));
         self.cut.extend(measured.cut.iter().map(|row| first + row));
         self.worded_bytes += measured.worded_bytes;
 
@@ -167,6 +169,13 @@ impl Ledger {
                 "{} had to be tokenized in parts, the first at {}, so a length may be off by a token or two \
                  for each part.",
                 rows(self.cut.count),
+                self.place(row)
+            ));
+        }
+        if let Some(&row) = self.blanks.first.first() {
+            self.caveats.push(format!(
+                "The text is empty in {}, the first at {}.",
+                rows(self.blanks.count),
                 self.place(row)
             ));
         }

@@ -33,6 +33,7 @@ pub struct Measured {
     pub unmasked: Vec<(usize, Ids)>,
     pub malformed: Vec<(usize, String)>,
     pub nulls: Vec<usize>,
+    pub blanks: Vec<usize>,
     /// Rows with a stretch too long to tokenize in one go.
     pub cut: Vec<usize>,
     pub encodings: Encodings,
@@ -160,6 +161,9 @@ impl Meter {
     }
 
     pub fn text(&mut self, text: &str) -> Outcome {
+        if text.trim_start().is_empty() {
+            self.measured.blanks.push(self.measured.lengths.len());
+        }
         self.texts(&[text], true)
     }
 

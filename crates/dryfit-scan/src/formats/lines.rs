@@ -19,7 +19,7 @@ pub fn begins_with_label(line: &[u8]) -> bool {
 
 /// The line without its labels, which FastText allows anywhere.
 fn unlabelled(line: &str) -> String {
-    let words = line.split_inclusive(|c: char| c.is_ascii_whitespace());
+    let words = line.split_inclusive(char::is_whitespace);
     words.filter(|word| !word.starts_with(LABEL)).collect::<String>().trim_ascii().to_owned()
 }
 

@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 
 const SLOTS: usize = 1 << 17;
 const MAX_WORD_BYTES: usize = 30;
+const WORDS_AT_ONCE: usize = 16;
 
 /// The word, zeros, its length and its count.
 type Entry = [u8; MAX_WORD_BYTES + 2];
@@ -20,25 +21,52 @@ pub struct Memo {
 }
 
 impl Memo {
+    /// The sum of `count` over `words`.
+    pub fn sum<'a>(
+        &mut self,
+        mut words: impl Iterator<Item = &'a str>,
+        mut count: impl FnMut(&str) -> usize,
+    ) -> usize {
+        self.slots.resize(SLOTS, Slot::default());
+        let mut group = [("", 0, Entry::default()); WORDS_AT_ONCE];
+        let mut total = 0;
+        loop {
+            let mut size = 0;
+            for ((held, slot, entry), word) in group.iter_mut().zip(&mut words) {
+                (*held, *slot, *entry) =
+                    (word, self.hasher.hash_one(word) as usize % SLOTS, Entry::default());
+                if word.len() <= MAX_WORD_BYTES {
+                    entry[..word.len()].copy_from_slice(word.as_bytes());
+                    entry[MAX_WORD_BYTES] = word.len() as u8;
+                }
+                size += 1;
+            }
+            // Reading every slot first lets the waits for memory overlap.
+            std::hint::black_box(
+                group[..size].iter().fold(0, |all, (_, slot, _)| all | self.slots[*slot].0[0][0]),
+            );
+            for (word, slot, entry) in &group[..size] {
+                let is_held = word.len() <= MAX_WORD_BYTES;
+                total += if is_held { self.slots[*slot].get_or(entry, || count(word)) } else { count(word) };
+            }
+            if size < WORDS_AT_ONCE {
+                return total;
+            }
+        }
+    }
+}
+
+impl Slot {
     #[inline]
-    pub fn get_or(&mut self, word: &str, count: impl FnOnce() -> usize) -> usize {
+    fn get_or(&mut self, entry: &Entry, count: impl FnOnce() -> usize) -> usize {
         const COUNT: usize = MAX_WORD_BYTES + 1;
-        if word.len() > MAX_WORD_BYTES {
-            return count();
-        }
-        if self.slots.is_empty() {
-            self.slots = vec![Slot::default(); SLOTS];
-        }
-        let Slot(entries) = &mut self.slots[self.hasher.hash_one(word) as usize % SLOTS];
-        let mut entry = Entry::default();
-        entry[..word.len()].copy_from_slice(word.as_bytes());
-        entry[MAX_WORD_BYTES] = word.len() as u8;
+        let Self(entries) = self;
         if entries[0][..COUNT] != entry[..COUNT] {
             if entries[1][..COUNT] != entry[..COUNT] {
                 let count = count();
                 let Ok(small) = u8::try_from(count) else { return count };
-                entry[COUNT] = small;
-                entries[1] = entry;
+                entries[1] = *entry;
+                entries[1][COUNT] = small;
             }
             entries.swap(0, 1);
         }

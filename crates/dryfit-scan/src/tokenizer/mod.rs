@@ -149,16 +149,12 @@ impl Pipeline {
         let total = if self.splitter.breaks_at_spaces {
             // Remembering whole spaced words skips the splitter too, which is the slower of the two.
             let mut count = |run: &str, is_first| self.splitter.sum(run, is_first, was_cut, &mut count_word);
-            let runs = split::spaced_runs(text).enumerate();
-            runs.map(|(index, run)| match index {
-                0 if is_first && self.splitter.marks_first => count(run, true),
-                _ => memo.get_or(run, || count(run, false)),
-            })
-            .sum()
+            let mut runs = split::spaced_runs(text);
+            let first = if is_first && self.splitter.marks_first { runs.next() } else { None };
+            first.map_or(0, |run| count(run, true)) + memo.sum(runs, |run| count(run, false))
         } else {
-            self.splitter.sum(text, is_first, was_cut, &mut |word| {
-                self.model.sum_parts(word, |part| memo.get_or(part, || count_word(part)))
-            })
+            self.splitter
+                .sum(text, is_first, was_cut, &mut |word| memo.sum(self.model.parts(word), &mut count_word))
         };
         *was_cut |= std::mem::take(&mut room.was_cut);
         total

@@ -22,8 +22,18 @@ pub const SPACE_BREAKING: [&str; 4] = [GPT2, LLAMA3, QWEN2, QWEN3_5];
 pub enum Pattern {
     Each(fn(char) -> bool),
     Literal(String),
-    Onig(SysRegex),
+    /// `is_known` if it is one of [`SPACE_BREAKING`].
+    Onig {
+        regex: SysRegex,
+        is_known: bool,
+    },
     Regex(regex::Regex),
+}
+
+/// The commonest text by far needs no search: perhaps a space, ASCII letters, and perhaps stops or commas.
+fn is_plain_word(text: &str) -> bool {
+    let letters = text.strip_prefix(' ').unwrap_or(text).trim_end_matches(['.', ',']);
+    !letters.is_empty() && letters.bytes().all(|byte| byte.is_ascii_alphabetic())
 }
 
 impl Pattern {
@@ -31,8 +41,12 @@ impl Pattern {
         match json["String"].as_str() {
             Some("") => None,
             Some(literal) => Some(Self::Literal(literal.into())),
-            None => SysRegex::new(json["Regex"].as_str()?).ok().map(Self::Onig),
+            None => Self::onig(json["Regex"].as_str()?),
         }
+    }
+
+    fn onig(source: &str) -> Option<Self> {
+        Some(Self::Onig { regex: SysRegex::new(source).ok()?, is_known: SPACE_BREAKING.contains(&source) })
     }
 
     /// Covers `text` with spans, each a match or the gap between two.
@@ -53,7 +67,14 @@ impl Pattern {
                 text.match_indices(literal).for_each(|(start, hit)| found(start, start + hit.len()));
             }
             Self::Regex(regex) => regex.find_iter(text).for_each(|hit| found(hit.start(), hit.end())),
-            Self::Onig(regex) => {
+            Self::Onig { is_known: true, .. } if is_plain_word(text) => {
+                let end = text.trim_end_matches(['.', ',']).len();
+                found(0, end);
+                if end < text.len() {
+                    found(end, text.len());
+                }
+            }
+            Self::Onig { regex, .. } => {
                 // Oniguruma's stack grows with a match, so long text is searched a window at a time. The
                 // last two matches may be wrong for lack of what follows, and begin the next window.
                 let mut base = 0;
@@ -174,7 +195,7 @@ impl Splitter {
                     }
                     let uses_regex = json["use_regex"].as_bool().unwrap_or(true);
                     if uses_regex {
-                        steps.push(split(Pattern::Onig(SysRegex::new(GPT2).ok()?), Behavior::Isolated));
+                        steps.push(split(Pattern::onig(GPT2)?, Behavior::Isolated));
                     }
                     steps.push(Step::Bytes);
                     Some(uses_regex)

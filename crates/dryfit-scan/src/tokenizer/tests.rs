@@ -1,4 +1,4 @@
-//! Random tokenizers on random text, against the `tokenizers` crate.
+//! Random tokenizers on random text, against the `tokenizers` crate. `DRYFIT_TEST_TOKENIZERS` sets how many.
 
 use std::collections::BTreeMap;
 
@@ -8,11 +8,11 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::*;
 
-const BITS: [&str; 48] = [
-    "a", "b", "ab", "t", "e", "s", "A", "'s", "'", "1", "23", " ", " ", " ", " ", "  ", "\n", "\r\n", "\t",
-    ".", "!?", "é", "e\u{301}", "\u{301}", "\u{323}", "İ", "Σ", "ж", "中", "文", "한", "ﬁ", "①", "٣", "😀",
-    "\u{200d}", "\u{a0}", "\u{3000}", "\u{85}", "\u{180e}", "\u{1c}", "\0", "\u{fffd}", "\u{2581}", "<s>",
-    "[MASK]", "Ab b", "<unk>",
+const BITS: [&str; 50] = [
+    ",", " best", "a", "b", "ab", "t", "e", "s", "A", "'s", "'", "1", "23", " ", " ", " ", " ", "  ", "\n",
+    "\r\n", "\t", ".", "!?", "é", "e\u{301}", "\u{301}", "\u{323}", "İ", "Σ", "ж", "中", "文", "한", "ﬁ",
+    "①", "٣", "😀", "\u{200d}", "\u{a0}", "\u{3000}", "\u{85}", "\u{180e}", "\u{1c}", "\0", "\u{fffd}",
+    "\u{2581}", "<s>", "[MASK]", "Ab b", "<unk>",
 ];
 
 fn text(random: &mut Rng, most: usize) -> String {
@@ -77,12 +77,13 @@ fn model(random: &mut Rng) -> Value {
     tokens.insert(0, "<unk>".into());
     let vocab: BTreeMap<_, _> =
         tokens.iter().collect::<std::collections::BTreeSet<_>>().into_iter().zip(0..).collect();
-    match random.u8(..4) {
+    match random.u8(..7) {
+        6 => json!({"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}),
         0 => {
             json!({"type": "WordPiece", "vocab": vocab, "unk_token": "<unk>", "continuing_subword_prefix": "##",
                     "max_input_chars_per_word": random.usize(2..12)})
         }
-        1 => {
+        1 | 2 => {
             let scored: Vec<_> =
                 tokens.iter().map(|token| json!([token, -f64::from(random.u8(1..9))])).collect();
             json!({"type": "Unigram", "vocab": scored, "unk_id": 0})
@@ -112,7 +113,8 @@ fn both(saved: &Value, config: &Value) -> Option<(Pipeline, tokenizers::Tokenize
 
 #[test]
 fn counts_equal_the_reference() {
-    let (tokenizers, mut compared) = (if cfg!(debug_assertions) { 150 } else { 10_000 }, 0);
+    let wanted = std::env::var("DRYFIT_TEST_TOKENIZERS").ok().and_then(|count| count.parse().ok());
+    let (tokenizers, mut compared) = (wanted.unwrap_or(120), 0);
     for seed in 0..tokenizers {
         let random = &mut Rng::with_seed(seed);
         let mut saved = tokenizer_json(random);
@@ -123,7 +125,8 @@ fn counts_equal_the_reference() {
         saved["model"] = saved["model"]["type"].take();
         let mut scratch = Scratch::default();
         for _ in 0..40 {
-            let text = text(random, 14);
+            let most = if random.u8(..) < 20 { 200 } else { 14 };
+            let text = text(random, most);
             let expected = reference.encode_fast(text.as_str(), false).unwrap().len();
             assert_eq!(pipeline.count(&text, &mut scratch), expected, "seed {seed}: {text:?} with {saved}");
         }

@@ -18,6 +18,8 @@ pub enum Model {
     Bpe(Bpe),
     Unigram(Unigram),
     WordPiece(WordPiece),
+    /// Every word is one token, if only the unknown one.
+    WordLevel,
 }
 
 #[derive(Default)]
@@ -43,16 +45,24 @@ impl Model {
             Some("BPE") => Bpe::new(options, vocab, merges)?.map(Self::Bpe),
             Some("Unigram") => Unigram::new(options, vocab)?.map(Self::Unigram),
             Some("WordPiece") => WordPiece::new(options, vocab)?.map(Self::WordPiece),
+            Some("WordLevel") => {
+                let is_unknown = |Token(token): &Token| options["unk_token"] == **token;
+                parse::<foldhash::HashMap<Token, u32>>(vocab)?
+                    .keys()
+                    .any(is_unknown)
+                    .then_some(Self::WordLevel)
+            }
             _ => None,
         })
     }
 
-    /// The sum of `count` over parts of `word` that no token reaches across.
-    pub fn sum_parts(&self, word: &str, mut count: impl FnMut(&str) -> usize) -> usize {
-        match self {
-            Self::Bpe(bpe) => bpe.sum_parts(word, count),
-            _ => count(word),
-        }
+    /// Parts of `word` that no token reaches across.
+    pub fn parts<'a>(&self, mut word: &'a str) -> impl Iterator<Item = &'a str> {
+        std::iter::from_fn(move || {
+            let part = if let Self::Bpe(bpe) = self { bpe.next_part(word) } else { word };
+            word = &word[part.len()..];
+            (!part.is_empty()).then_some(part)
+        })
     }
 
     pub fn count(&self, word: &str, scratch: &mut Scratch) -> usize {
@@ -64,6 +74,7 @@ impl Model {
             Self::Bpe(bpe) => bpe.count(word, &mut scratch.bpe),
             Self::Unigram(unigram) => unigram.count(word, &mut scratch.unigram),
             Self::WordPiece(wordpiece) => wordpiece.count(word),
+            Self::WordLevel => 1,
         }
     }
 }

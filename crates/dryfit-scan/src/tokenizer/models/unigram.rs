@@ -10,8 +10,9 @@ const UNKNOWN_PENALTY: f64 = 10.0;
 
 pub struct Unigram {
     tokens: Trie,
+    /// These go by the trie's nodes.
     scores: Vec<f64>,
-    unknown: u32,
+    unknown: usize,
     unknown_score: f64,
     /// A power of two above the longest token's bytes.
     reach: usize,
@@ -31,16 +32,18 @@ impl Unigram {
             return Ok(None);
         };
         let vocab: Vec<(Token, f64)> = parse(vocab)?;
-        let mut tokens = Trie::default();
-        for (number, (Token(token), _)) in (0..).zip(&vocab) {
-            tokens.insert(token, number);
-        }
+        let (mut scores, mut unknown_node) = (Vec::new(), None);
+        let numbered = vocab.iter().enumerate().map(|(number, (Token(token), _))| (token.as_bytes(), number));
+        let tokens = Trie::new(numbered.collect(), |number, node| {
+            scores.resize(scores.len().max(node + 1), 0.0);
+            scores[node] = vocab[number].1;
+            unknown_node = unknown_node.or((number as u64 == unknown).then_some(node));
+        });
         let longest = vocab.iter().map(|(Token(token), _)| token.len()).fold(4, usize::max);
-        let scores: Vec<f64> = vocab.iter().map(|(_, score)| *score).collect();
-        let unknown_score = scores.iter().copied().fold(f64::INFINITY, f64::min) - UNKNOWN_PENALTY;
+        let unknown_score =
+            vocab.iter().map(|(_, score)| *score).fold(f64::INFINITY, f64::min) - UNKNOWN_PENALTY;
         let reach = (longest + 1).next_power_of_two();
-        let model = Self { tokens, scores, unknown: unknown as u32, unknown_score, reach };
-        Ok((unknown < vocab.len() as u64).then_some(model))
+        Ok(unknown_node.map(|unknown| Self { tokens, scores, unknown, unknown_score, reach }))
     }
 
     /// Paths carry their counts, so only those within a token's reach are kept, in a ring.
@@ -50,7 +53,7 @@ impl Unigram {
         paths.resize(self.reach.min(word.len() + 1), Path::default());
         for (start, character) in word.char_indices() {
             let before = std::mem::take(&mut paths[start & mask]);
-            let mut offer = |length: usize, token: u32, score: f64| {
+            let mut offer = |length: usize, token: usize, score: f64| {
                 let (best, score) = (&mut paths[(start + length) & mask], score + before.score);
                 if best.count == 0 || score > best.score {
                     // Unknown characters in a row are one token.
@@ -60,10 +63,10 @@ impl Unigram {
                 }
             };
             let mut is_known = false;
-            for (length, token) in self.tokens.prefixes(&word[start..]) {
-                offer(length, token, self.scores[token as usize]);
+            self.tokens.prefixes(&word.as_bytes()[start..], |length, token| {
+                offer(length, token, self.scores[token]);
                 is_known |= length == character.len_utf8();
-            }
+            });
             if !is_known {
                 offer(character.len_utf8(), self.unknown, self.unknown_score);
             }

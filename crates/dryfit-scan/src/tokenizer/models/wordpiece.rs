@@ -22,11 +22,11 @@ impl WordPiece {
         ) else {
             return Ok(None);
         };
-        let (mut beginnings, mut continuations) = (Trie::default(), Trie::default());
-        for Token(token) in vocab.keys() {
-            beginnings.insert(token, 0);
-            continuations.insert(token.strip_prefix(prefix).unwrap_or_default(), 0);
-        }
+        let after = |prefix: &str| {
+            let rests = vocab.keys().filter_map(|Token(token)| token.strip_prefix(prefix));
+            Trie::new(rests.map(|rest| (rest.as_bytes(), ())).collect(), |(), _| ())
+        };
+        let (beginnings, continuations) = (after(""), after(prefix));
         let model = Self { beginnings, continuations, max_characters: max_characters as usize };
         Ok(vocab.keys().any(|Token(token)| token == unknown).then_some(model))
     }
@@ -39,7 +39,11 @@ impl WordPiece {
         let mut count = 0;
         while !word.is_empty() {
             let tokens = if count == 0 { &self.beginnings } else { &self.continuations };
-            let Some((length, _)) = tokens.prefixes(word).last() else { return 1 };
+            let mut length = 0;
+            tokens.prefixes(word.as_bytes(), |found, _| length = found);
+            if length == 0 {
+                return 1;
+            }
             (word, count) = (&word[length..], count + 1);
         }
         count
