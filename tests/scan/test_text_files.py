@@ -44,6 +44,9 @@ SAME = {
     "title.csv": "Reviews, as exported\n\n" + CSV,
     "padded-title.csv": "Review;;\nExported;2024-01-01;\n;;\n" + table(delimiter=";"),
     "title-and-odd-names.csv": "Our data\n" + table(("nr", "blurb", "class")),
+    "wide-title.csv": "Export, March, final\n" + table(("key", "text", "label")).replace("\n0,", "\nx,"),
+    "title-and-no-header.csv": "Our data\n" + table(None),
+    "bare-prose.csv": "\n".join(LINES),
     "upper.csv": table(("ID", " TEXT", "Label")),
     "headless.csv": table(None),
     "one-column.csv": "text\n" + "\n".join(LINES),
@@ -65,7 +68,7 @@ SAME = {
     "nested.jsonl": "\n".join(json.dumps({"meta": {"n": 1}, "doc": row}) for row in ROWS),
     "clean.txt": "\n".join(LINES),
     "spaced.txt": "\r\n\r\n".join(LINES).encode("cp1252"),
-    "fasttext.txt": "".join(f"__label__a __label__b {line}\n" for line in LINES),
+    "fasttext.txt": "".join(f"__label__a __label__b\xa0{line}\n" for line in LINES),
     "flair.csv": "".join(f"__label__a\t{line}\n" for line in LINES),
 }
 

@@ -16,11 +16,12 @@ const NPY_MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
 /// NumPy writes its keys in another order, so this marks a file as one of ours.
 const NPY_OPENING: &str = "{'fortran_order': False, 'descr': '<i8', 'shape': (";
 const NPY_HEADER_BYTES: usize = 128;
+const HEAD_BYTES: usize = 256;
 
 fn head(path: &Path) -> Vec<u8> {
     let mut head = Vec::new();
     if path.is_file() {
-        drop(File::open(path).and_then(|file| file.take(256).read_to_end(&mut head)));
+        drop(File::open(path).and_then(|file| file.take(HEAD_BYTES as u64).read_to_end(&mut head)));
     }
     head
 }
@@ -42,15 +43,16 @@ fn holds_data(path: &Path, expected: Format) -> bool {
     let head = head(path);
     let text = squeezed(&head);
     let text = text.trim_start_matches('\u{feff}');
-    let is_json = (text.starts_with('[') || text.starts_with("{\"")) && !text.starts_with("{\"schema\":1,");
-    let is_matrix = head.starts_with(b"\x93NUMPY") && !text.contains(",)");
     let is_named_so = Format::by_name(path).is_some_and(|format| format != expected)
-        || path.extension().is_some_and(|end| end == "py");
-    !head.is_empty()
-        && (is_json
-            || is_matrix
-            || is_named_so
-            || head.len() == 256 && !head.starts_with(b"\x93NUMPY") && !text.starts_with('{'))
+        || path.extension().is_some_and(|ending| ending == "py");
+    let is_stale = if head.starts_with(b"\x93NUMPY") {
+        // It has one axis.
+        expected == Format::Npy && text.contains(",)")
+    } else {
+        let holds_rows = text.contains(['[', '\0']) || text.contains("}{");
+        text.starts_with(r#"{"schema":1,"#) || (head.len() < HEAD_BYTES && !holds_rows)
+    };
+    !head.is_empty() && (is_named_so || !is_stale)
 }
 
 /// Where `path` leads, though it may not exist yet.

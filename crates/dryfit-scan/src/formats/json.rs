@@ -2,7 +2,7 @@
 
 use serde_json::value::RawValue;
 
-use super::cells::{Cells, Flaw};
+use super::cells::Cells;
 use super::json_cell::{self, MAX_DEPTH, Members, structure, without_nan};
 use super::{Format, Reader, Stop};
 use crate::columns::{Column, Kind, Survey};
@@ -23,7 +23,7 @@ pub fn read(text: &mut Text, format: Format, reader: &mut Reader) -> Result<(), 
     while let Some((number, line)) = text.next_line()? {
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
         if !line.trim_ascii().is_empty() {
-            rows.push(number, line, None)?;
+            rows.push(number, line)?;
         }
     }
     rows.finish()
@@ -40,6 +40,7 @@ fn has_a_row_per_line(text: &mut Text, is_named_so: bool) -> Result<bool, Stop> 
     let whole = lines.iter().filter(|line| is_whole(line)).count();
     Ok(match lines[..] {
         [] => true,
+        [_, _, ..] if is_named_so && lines[1..].iter().all(|line| is_whole(line)) => true,
         [[.., b'[' | b'{'], ..] => false,
         [[b'[', rest @ ..]] => {
             let start = decode(&rest[..rest.len().min(12)]).replace(' ', "");
@@ -61,17 +62,17 @@ fn has_a_row_per_line(text: &mut Text, is_named_so: bool) -> Result<bool, Stop> 
 struct Rows<'a, 'b> {
     reader: &'a mut Reader<'b>,
     wanted: Option<&'b str>,
-    held: Vec<(u64, Vec<u8>, Option<Flaw>)>,
+    held: Vec<(u64, Vec<u8>)>,
     held_bytes: usize,
     cells: Option<Cells>,
 }
 
 impl Rows<'_, '_> {
-    fn push(&mut self, line: u64, row: &[u8], flaw: Option<Flaw>) -> Result<(), Stop> {
+    fn push(&mut self, line: u64, row: &[u8]) -> Result<(), Stop> {
         if let Some(cells) = &mut self.cells {
-            return cells.push(line, [row, b""], flaw, self.reader.pool);
+            return cells.push(line, [row, b""], None, self.reader.pool);
         }
-        self.held.push((line, row.to_vec(), flaw));
+        self.held.push((line, row.to_vec()));
         self.held_bytes += row.len();
         if self.held.len() >= SURVEY_ROWS || self.held_bytes >= SURVEY_BYTES {
             self.release()
@@ -82,7 +83,7 @@ impl Rows<'_, '_> {
 
     fn release(&mut self) -> Result<(), Stop> {
         let (mut survey, mut first_flaw) = (Survey::default(), None);
-        for (line, row, _) in &self.held {
+        for (line, row) in &self.held {
             let row = decode(row);
             if json_cell::is_too_deep(&row) {
                 return Err(too_deep(*line));
@@ -102,13 +103,18 @@ impl Rows<'_, '_> {
         self.cells = Some(Cells::new(move |meter, row, _| {
             let row = meter.decode(row)?;
             meter.check_depth(&row)?;
-            measure(meter, &column, &row)
-                .or_else(|_| measure(meter, &column, &without_nan(&row)))
-                .map_err(|error| invalid(&error))?
+            let parsed =
+                measure(meter, &column, &row).or_else(|_| measure(meter, &column, &without_nan(&row)));
+            parsed.map_err(|error| match count_line_breaks(row.as_bytes()) {
+                0 => invalid(&error),
+                breaks => format!(
+                    "{}; it runs over {} lines, which may hold several rows",
+                    invalid(&error),
+                    breaks + 1
+                ),
+            })?
         }));
-        std::mem::take(&mut self.held)
-            .into_iter()
-            .try_for_each(|(line, row, flaw)| self.push(line, &row, flaw))
+        std::mem::take(&mut self.held).into_iter().try_for_each(|(line, row)| self.push(line, &row))
     }
 
     fn finish(mut self) -> Result<(), Stop> {
@@ -199,10 +205,10 @@ fn read_document(text: &mut Text, rows: &mut Rows) -> Result<(), Stop> {
             let object = text.advance(length, line_breaks).to_vec();
             match next_byte(text)? {
                 None => return read_wrapper(&without_nan(&decode(&object)), line, rows),
-                Some(_) => rows.push(line, &object, None)?,
+                Some(_) => rows.push(line, &object)?,
             }
         } else {
-            rows.push(line, text.advance(length, line_breaks), None)?;
+            rows.push(line, text.advance(length, line_breaks))?;
         }
     }
     let (line, is_closed) = (text.line, next_byte(text)?.is_some());
@@ -249,7 +255,7 @@ fn read_wrapper(object: &str, line: u64, rows: &mut Rows) -> Result<(), Stop> {
         items.iter().try_for_each(|item| {
             let offset = item.get().as_ptr().addr() - object.as_ptr().addr();
             line += count_line_breaks(&object.as_bytes()[std::mem::replace(&mut done, offset)..offset]);
-            rows.push(line, item.get().as_bytes(), None)
+            rows.push(line, item.get().as_bytes())
         })
     };
 
@@ -268,7 +274,7 @@ fn read_wrapper(object: &str, line: u64, rows: &mut Rows) -> Result<(), Stop> {
         return (0..lists[0].2.len()).try_for_each(|row| {
             let cells =
                 lists.iter().map(|(key, _, items)| format!("{}:{}", serde_json::json!(key), items[row]));
-            rows.push(0, format!("{{{}}}", cells.collect::<Vec<_>>().join(",")).as_bytes(), None)
+            rows.push(0, format!("{{{}}}", cells.collect::<Vec<_>>().join(",")).as_bytes())
         });
     }
     if let [(one, ..), (other, ..), ..] = tables[..] {
@@ -287,7 +293,7 @@ fn read_wrapper(object: &str, line: u64, rows: &mut Rows) -> Result<(), Stop> {
     if is_keyed_by_row(&members) {
         return push_all(rows, &members.iter().map(|(_, json)| *json).collect::<Vec<_>>());
     }
-    rows.push(line, object.as_bytes(), None)
+    rows.push(line, object.as_bytes())
 }
 
 /// Keys that are numbers, or objects that all begin alike, stand for rows and not for columns.

@@ -23,7 +23,6 @@ use crate::columns::{Column, Kind, Survey};
 use crate::pool::{self, Pool};
 use crate::source::Source;
 use crate::text::Text;
-pub use json_cell::without_nan;
 pub use npy::mask_beside;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, PostProcessor, PostProcessorWrapper};
 
 use super::classes::{self, Class};
+use crate::formats::json_cell::without_nan;
 
 /// Every file that a tokenizer is read from.
 pub const FILE_NAMES: [&str; 9] = [
@@ -79,8 +80,14 @@ pub fn put(tokens: &mut Vec<AddedToken>, token: AddedToken) {
 impl Files {
     pub fn read(path: &Path) -> Result<Self, String> {
         let mut texts = BTreeMap::new();
-        let mut read = |name, path: &Path| match std::fs::read_to_string(path) {
-            Ok(text) => Ok(drop(texts.insert(name, text.trim_start_matches('\u{feff}').to_owned()))),
+        let mut read = |name: &'static str, path: &Path| match std::fs::read_to_string(path) {
+            Ok(text) => {
+                let text = text.trim_start_matches('\u{feff}');
+                // Settings may hold `Infinity`, which isn't JSON.
+                let text = if name.ends_with("config.json") { without_nan(text) } else { text.into() };
+                texts.insert(name, text.into_owned());
+                Ok(())
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             Err(error) => Err(format!("{}: {error}", path.display())),
         };
@@ -108,9 +115,7 @@ impl Files {
     pub fn describe(&self) -> Result<Description<'_>, String> {
         let mut saved: Saved = self.parse("tokenizer.json")?;
         let mut config: Map<String, Value> = self.parse("tokenizer_config.json")?;
-        // Model configs may hold `Infinity`, which isn't JSON.
-        let model_config = self.texts.get("config.json").map(|text| crate::formats::without_nan(text));
-        let model_config = model_config.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        let model_config: Value = self.parse("config.json").unwrap_or_default();
         let has_saved = self.texts.contains_key("tokenizer.json");
         if !config.contains_key("added_tokens_decoder") {
             config.extend(self.parse::<Map<_, _>>("special_tokens_map.json")?);

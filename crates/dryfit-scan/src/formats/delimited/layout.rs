@@ -30,8 +30,8 @@ pub struct Layout {
     pub delimiter: u8,
     pub names: Vec<String>,
     pub has_header: bool,
-    /// The line of the header, if a title comes above it.
-    pub titled_header_line: Option<u64>,
+    /// The last line of the title, if there is one.
+    pub title_end: Option<u64>,
     /// The first rows.
     pub sample: Vec<Sampled>,
 }
@@ -86,6 +86,7 @@ fn is_name_like(cell: &str) -> bool {
     cell.chars().count() <= 60
         && count_words(cell) <= 5
         && !is_number(cell)
+        && !cell.starts_with("__label__")
         && !cell.trim_end().ends_with(['.', '!'])
 }
 
@@ -132,7 +133,9 @@ impl Sampled {
         }
         let others: Vec<_> = later.iter().filter(|row| row.cells != self.cells).collect();
         let recurs = |index: usize| others.iter().any(|row| row.cells.get(index) == self.cells.get(index));
-        if self.stands_out(later) {
+        // It leaves its index unnamed too.
+        let tops_index = self.cells[0].is_empty() && later.iter().all(|row| is_number(&row.cells[0]));
+        if self.stands_out(later) || (tops_index && cells().all(|(_, cell)| is_name_like(cell))) {
             return Some(true);
         }
         if cells().any(|(index, cell)| !is_name_like(cell) || recurs(index)) {
@@ -167,7 +170,14 @@ fn named_header(records: &[Sampled], wanted: Option<&str>) -> Option<usize> {
     (0..records.len().min(MAX_TITLE_RECORDS)).find(|&index| {
         let (header, later) = (&records[index], &records[index + 1..]);
         let is_title = |record: &Sampled| record.cells.len() != header.cells.len() || record.filled() <= 1;
-        let is_set_apart = header.follows_gap || header.stands_out(later);
+        let tops_prose = |(index, cell): (usize, &String)| {
+            let below = column(later, index);
+            is_usual_name(cell) && 2 * below.iter().filter(|cell| count_words(cell) > 1).count() > below.len()
+        };
+        let is_set_apart = header.cells.iter().all(|cell| is_name_like(cell))
+            && (header.follows_gap
+                || header.stands_out(later)
+                || (index < 5 && header.cells.iter().enumerate().any(tops_prose)));
         let fits = header.cells.len() > 1 || width == 1 || share < 0.9;
         let can_be_first =
             if header.cells.len() > 1 { records[..index].iter().all(is_title) } else { index < 3 };
@@ -184,19 +194,22 @@ fn choose_delimiter(text: &Text, expected: u8, wanted: Option<&str>) -> u8 {
         let named = named_header(&records, wanted);
         let (width, share) = usual_width(&records[named.unwrap_or(0)..]);
         let header_width = named.map(|index| records[index].cells.len());
+        let is_spaced = |record: &Sampled| record.cells[1..].iter().all(|cell| cell.starts_with(' '));
+        let is_prose = delimiter == b',' && named.is_none() && share < 0.9 && records.iter().all(is_spaced);
         // Prose has commas by chance more often than the others, so they win a tie.
         let score = match header_width {
             Some(1) if records[0].cells.len() == 1 => 0.0,
             Some(_) => 2.0 + share,
+            None if is_prose => 0.0,
             None if width > 1 && share >= if delimiter == expected { 0.5 } else { 0.75 } => 1.0 + share,
             None => 0.0,
         };
-        (score, delimiter, header_width == Some(1))
+        (score, delimiter, header_width == Some(1) || is_prose)
     });
-    let has_lone_name = scored.iter().all(|(.., is_lone)| *is_lone);
+    let (.., has_one_column) = scored[0];
     let best = scored.into_iter().max_by(|one, other| one.0.total_cmp(&other.0));
     best.filter(|(score, ..)| *score > 0.0)
-        .map_or(if has_lone_name { NO_DELIMITER } else { expected }, |(_, delimiter, _)| delimiter)
+        .map_or(if has_one_column { NO_DELIMITER } else { expected }, |(_, delimiter, _)| delimiter)
 }
 
 /// Moves `text` to the first row. None if the file is empty.
@@ -219,29 +232,23 @@ pub fn detect(text: &mut Text, expected: u8, request: &Request) -> Result<Option
         return Ok(None);
     }
     let (width, _) = usual_width(&records);
-    let header = match request.header {
-        Some(false) => None,
-        _ => named_header(&records, wanted)
-            .map_or_else(|| unnamed_header(&records, width, request.header), |index| Ok(Some(index)))?,
+    let (index, has_header) = match named_header(&records, wanted).filter(|_| request.header != Some(false)) {
+        Some(index) => (index, true),
+        None => first_record(&records, width, request.header)?,
     };
-    let Some(index) = header else {
-        let names = (0..width).map(|number| number.to_string()).collect();
-        return Ok(Some(Layout {
-            delimiter,
-            names,
-            has_header: false,
-            titled_header_line: None,
-            sample: records,
-        }));
-    };
-    let sample = records.split_off(index + 1);
-    let Sampled { cells, end: (bytes, lines), .. } = records.swap_remove(index);
+    let sample = records.split_off(index + usize::from(has_header));
+    let title_end = index.checked_sub(1).map(|last| text.line + records[last].end.1 - 1);
+    let (bytes, lines) = records.last().map_or((0, 0), |record| record.end);
     text.advance(bytes, lines);
-    let titled_header_line = (index > 0).then_some(text.line - 1);
-    Ok(Some(Layout { delimiter, names: cells, has_header: true, titled_header_line, sample }))
+    let names = match records.pop().filter(|_| has_header) {
+        Some(header) => header.cells,
+        None => (0..width).map(|number| number.to_string()).collect(),
+    };
+    Ok(Some(Layout { delimiter, names, has_header, title_end, sample }))
 }
 
-fn unnamed_header(records: &[Sampled], width: usize, is_there: Option<bool>) -> Result<Option<usize>, Stop> {
+/// Where the table begins, and whether with a header, if no known name tells.
+fn first_record(records: &[Sampled], width: usize, has_header: Option<bool>) -> Result<(usize, bool), Stop> {
     let is_full = |record: &Sampled| {
         record.cells.len() == width
             && (record.filled() > 1 || record.cells[0].trim().is_empty() || width == 1)
@@ -258,8 +265,11 @@ fn unnamed_header(records: &[Sampled], width: usize, is_there: Option<bool>) -> 
             && record.cells.iter().all(|cell| is_name_like(cell))
     });
     let index = after_gap.unwrap_or(first);
-    match is_there.or_else(|| records[index].is_header(&records[index + 1..])) {
-        Some(is_header) => Ok(is_header.then_some(index)),
+    match has_header.or_else(|| records[index].is_header(&records[index + 1..])) {
+        Some(true) => Ok((index, true)),
+        // With no header under it, only a lone phrase passes for a title.
+        Some(false) if records[..index].iter().all(|record| record.cells.len() == 1) => Ok((index, false)),
+        Some(false) => Ok((0, false)),
         None => Err(format!(
             "it isn't clear whether {:?} is a header or the first row. Give --header or --no-header.",
             records[index].cells.join(", ").chars().take(80).collect::<String>()

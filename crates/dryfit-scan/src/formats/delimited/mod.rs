@@ -36,11 +36,13 @@ pub fn read(text: &mut Text, format: Format, reader: &mut Reader) -> Result<(), 
     })?;
     let ledger = &mut reader.pool.ledger;
     ledger.file().format = if *delimiter == b'\t' { Format::Tsv } else { Format::Csv }.name();
-    if let Some(line) = layout.titled_header_line {
-        ledger.remark(format!("line {line} was taken as the header, and what is above it as a title."));
+    if let Some(line) = layout.title_end {
+        ledger.remark(format!("the text down to line {line} was taken as a title, and skipped."));
     }
     if !has_header && reader.request.header.is_none() {
-        ledger.remark("it seems to have no header, so its first line is a row. If it has, give --header.");
+        ledger.remark(
+            "it seems to have no header, so its columns are numbered from 0. If it has, give --header.",
+        );
     }
 
     let position = |path: &[String]| names.iter().position(|name| path == [name.as_str()]);
@@ -115,7 +117,7 @@ fn flaw(record: &Record, row: &[u8], layout: &Layout, index: usize, line: u64) -
     if width < expected && layout.names[width..].iter().any(|name| !name.trim().is_empty()) {
         return Some(Flaw::Doubtful(misfit()));
     }
-    if record.lines > 2 && expected > 1 && holds_rows(row, layout) {
+    if record.lines > 1 && expected > 1 && holds_rows(row, layout) {
         let last = line + record.lines - 1;
         return Some(Flaw::Doubtful(format!(
             "is quoted down to line {last}, over lines that look like rows of their own"
@@ -130,12 +132,9 @@ fn flaw(record: &Record, row: &[u8], layout: &Layout, index: usize, line: u64) -
 fn holds_rows(row: &[u8], layout: &Layout) -> bool {
     let mut lines = row.split(|byte| matches!(byte, b'\n' | b'\r')).filter(|line| !line.is_empty());
     let is_row = |line: &[u8]| {
-        let separators = memchr::memchr_iter(layout.delimiter, line);
         // In prose, a space follows a comma.
-        separators
-            .filter(|&at| layout.delimiter == b'\t' || line.get(at + 1) != Some(&b' ') || at < 8)
-            .count()
-            == layout.names.len() - 1
+        let separates = |&at: &usize| layout.delimiter == b'\t' || line.get(at + 1) != Some(&b' ');
+        memchr::memchr_iter(layout.delimiter, line).filter(separates).count() == layout.names.len() - 1
     };
     lines.all(is_row)
 }
