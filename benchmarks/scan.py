@@ -78,7 +78,7 @@ def scan(data: Path, tokenizer: str, lengths: Path) -> Run:
 
 
 def peer(data: Path, name: str, cache: Path, processes: int | None) -> tuple[float, NDArray[numpy.int64]]:
-    """`map` alone, without imports or loading. One process uses every core through the tokenizer's threads."""
+    """`map` alone, without imports or loading. In one process, the tokenizer's threads use every core."""
     import datasets
     from transformers import AutoTokenizer
 

@@ -53,7 +53,14 @@ def test_every_kind_of_column_in_every_format(scan, project, kind):
 
 def test_every_compression(scan, project):
     table = pyarrow.table({"text": TEXTS})
-    for name in ("snappy.parquet", "zstd.parquet", "gzip.parquet", "lz4.parquet", "lz4.feather", "zstd.arrow"):
+    for name in (
+        "snappy.parquet",
+        "zstd.parquet",
+        "gzip.parquet",
+        "lz4.parquet",
+        "lz4.feather",
+        "zstd.arrow",
+    ):
         save(table, project / name, name.split(".")[0])
     assert scan(".").lengths == LENGTHS * 6
 
@@ -78,7 +85,12 @@ def test_a_saved_dataset_is_read_without_its_side_files_and_caches(scan, project
 
 @pytest.mark.parametrize(
     ("pad", "side", "dtype", "order"),
-    [(0, "right", "<i8", "C"), (1, "left", ">i4", "C"), (50256, "right", "<u2", "F"), (-100, "left", "<i2", "C")],
+    [
+        (0, "right", "<i8", "C"),
+        (1, "left", ">i4", "C"),
+        (50256, "right", "<u2", "F"),
+        (-100, "left", "<i2", "C"),
+    ],
 )
 def test_padding_is_inferred_and_named(scan, project, pad, side, dtype, order):
     matrix = numpy.where(MASK, IDS, pad)[:, :: 1 if side == "right" else -1]

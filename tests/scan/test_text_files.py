@@ -111,6 +111,21 @@ def test_a_malformed_row_is_reported_and_keeps_its_number(scan, write, name, con
     assert f"{name}:3" in done.out
 
 
+def test_a_column_called_text_suits_tables_and_plain_lines_alike(scan, write):
+    files = [
+        write("table.txt", CSV),
+        write("lines.txt", SAME["clean.txt"]),
+        write("flair.csv", SAME["flair.csv"]),
+    ]
+    assert scan(*files, "--column", "text").lengths == WORDS * 3
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "wrapped.json"])
+def test_a_guessed_encoding_is_named(scan, write, name):
+    content = SAME[name].replace("\\u00e9", "é").encode("cp1252")
+    assert "Windows-1252" in scan(write(name, content)).summary["caveats"][0]
+
+
 def test_two_stray_quotes_do_not_swallow_rows_in_silence(scan, write):
     done = scan(write("a.csv", 'id,text\n1,a b\n2,"c d\n3,e f\n4,g 5"\n5,h i\n'))
     assert [row["line"] for row in done.summary["malformed"]] == [3]
@@ -122,7 +137,9 @@ def test_nulls_keep_their_numbers_but_stay_out_of_the_figures(scan, write):
     assert done.summary["nulls"] == [{"row": 1, "file": "a.jsonl", "line": 2}]
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.txt", "a b\n\nc\n"), ("a.csv", "id,text\n1,a b\n,\n\n2,c\n")])
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt", "a b\n\nc\n"), ("a.csv", "id,text\n1,a b\n,\n\n2,c\n")]
+)
 def test_empty_rows_can_be_numbered_as_datasets_numbers_them(scan, write, name, content):
     assert "--keep-empty" in scan(write(name, content)).out
     assert scan(name, "--keep-empty").lengths == [2, 0, 1]
@@ -172,7 +189,9 @@ def test_a_row_of_100_megabytes_is_measured_and_one_past_the_limit_is_refused(sc
 
 def test_rows_stay_in_order_across_many_jobs(scan, write):
     lengths = [number * 7919 % 40 + 1 for number in range(60_000)]
-    content = "id,text\r\n" + "".join(f'{n},"{"wörd " * (length - 1)}\r\nend"\r\n' for n, length in enumerate(lengths))
+    content = "id,text\r\n" + "".join(
+        f'{n},"{"wörd " * (length - 1)}\r\nend"\r\n' for n, length in enumerate(lengths)
+    )
     done = scan(write("many.csv", content + "0," + "last " * 50))
     assert done.lengths == [*lengths, 50]
     assert done.summary["outliers"][0]["line"] == 120_002

@@ -12,15 +12,40 @@ from transformers import AutoTokenizer
 
 BITS = [
     *["The", "quick", "don't", "I'M", "tokenization", "naïve", "İstanbul", "1234567", "3.14", "``a''", "a_b"],
-    *["Привет", "ΟΔΟΣ", "你好世界", "こんにちは", "ｶﾞ", "한국어", "مرحبا", "नमस्ते", "สวัสดี", "👩‍👩‍👧", "🇫🇷", "ﬁ", "㍿"],  # noqa: RUF001
+    *[
+        "Привет",
+        "ΟΔΟΣ",
+        "你好世界",
+        "こんにちは",
+        "ｶﾞ",
+        "한국어",
+        "مرحبا",
+        "नमस्ते",
+        "สวัสดี",
+        "👩‍👩‍👧",
+        "🇫🇷",
+        "ﬁ",
+        "㍿",
+    ],
     *["e\u0301", "\u0301", "\u200b", "\u00a0", "\u3000", "\ufffd", "\x00", "\x1f", "\u2581", "x" * 120],
-    *["[MASK]", "[SEP]", "[mask]", "<mask>", "<s>", "</s>", "<unk>", "<pad>", "<|endoftext|>", "<extra_id_7>"],
+    *[
+        "[MASK]",
+        "[SEP]",
+        "[mask]",
+        "<mask>",
+        "<s>",
+        "</s>",
+        "<unk>",
+        "<pad>",
+        "<|endoftext|>",
+        "<extra_id_7>",
+    ],
     *["<eos>", "<|padding|>", "<new>", "<|im_start|>", "\n", "\r\n", "\t", ".", "?!", "  ", *[" "] * 25],
 ]
 DICE = random.Random(0)
 TEXTS = ["", " ", *("".join(DICE.choices(BITS, k=DICE.randrange(30))) for _ in range(400))]
 CHATS = [
-    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " 你好 <s>\n"}],
+    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " 你好 <s>\x1f!\n"}],
     [{"role": "user", "content": "Hi, é!"}, {"role": "assistant", "content": "<think>x</think> Hello."}],
 ]
 
@@ -110,7 +135,9 @@ DECODER = {"3": {"content": "<unk>", "rstrip": True, "normalized": False, "speci
         ("Unigram", "PreTrainedTokenizerFast", {"added_tokens_decoder": DECODER, "eos_token": "<eos>"}),
     ],
 )
-def test_a_class_and_its_settings_override_tokenizer_json(scan, texts, tokenizer_folder, kind, name, settings):
+def test_a_class_and_its_settings_override_tokenizer_json(
+    scan, texts, tokenizer_folder, kind, name, settings
+):
     folder = tokenizer_folder(kind, name, **settings)
     done = scan(texts, "--tokenizer", folder)
     assert (done.lengths, "transformers may" in str(done.summary["caveats"])) == (lengths_by(folder), False)
@@ -134,7 +161,8 @@ TEMPLATE = """{{ bos_token }}{% set seen = namespace(turns=0) %}
 {% for message in messages[::-1] | reverse %}
     {% if message.role == 'tool' %}{{ raise_exception('No tools') }}{% endif %}
     {% set seen.turns = seen.turns + 1 %}
-    {% generation %}{{ message['role'].upper() + message.content.split('</think>')[-1].strip() }}{% endgeneration %}
+    {% generation %}{{ message.content.split('</think>')[-1].strip() }}{% endgeneration %}
+    {{ message['role'].upper() + message.content | trim }}{{ tools is iterable }}
     {{- message | tojson }}{{ loop.last }} {{ seen.turns }}
 {% endfor %}{% if add_generation_prompt %}MORE{% endif %}
 """
@@ -148,7 +176,9 @@ def test_conversations_go_through_the_chat_template(scan, write, tokenizer_folde
     apply = AutoTokenizer.from_pretrained(folder).apply_chat_template
     expected = [len(apply(row["messages"], tools=row.get("tools"))["input_ids"]) for row in rows]
     speakers = {"user": "human", "assistant": "gpt"}
-    rows.append({"messages": [{"from": speakers[turn["role"]], "value": turn["content"]} for turn in CHATS[1]]})
+    rows.append(
+        {"messages": [{"from": speakers[turn["role"]], "value": turn["content"]} for turn in CHATS[1]]}
+    )
     rows.append({"messages": [{"role": "tool", "content": "x"}]})
     done = scan(write("chats.json", json.dumps(rows)), "--tokenizer", folder)
     assert done.lengths[:3] == [*expected, expected[1]]

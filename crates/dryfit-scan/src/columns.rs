@@ -115,6 +115,20 @@ impl Candidate {
         self.prose_bytes > 0 && self.words >= 3 * self.votes.iter().sum::<usize>()
     }
 
+    /// Whether nobody would mean `other` rather than this column.
+    fn outweighs(&self, other: &Self) -> bool {
+        let is_list = |column: &Self| column.kind() == Some(Kind::Pieces);
+        if self.is_called(&USUAL_NAMES) && !other.is_called(&USUAL_NAMES) {
+            // Tags go beside `tokens`, and may be the longer.
+            let is_rival = other.kind().is_some() && other.is_wordy() && !(is_list(self) && is_list(other));
+            return !is_rival || other.prose_bytes <= self.prose_bytes;
+        }
+        if other.prose_bytes == 0 {
+            return self.prose_bytes > 0 || !other.has_letters;
+        }
+        (is_list(other) || !other.is_wordy()) && 2 * other.prose_bytes < self.prose_bytes
+    }
+
     fn shown(&self) -> String {
         match self.kind() {
             Some(Kind::Text) => format!("{} ({:?})", self.name(), self.example),
@@ -243,19 +257,7 @@ impl Survey {
             return input_ids;
         }
         let stands_out = |one: &Candidate| {
-            let is_usual = one.is_called(&USUAL_NAMES);
-            self.candidates.iter().filter(|other| other.path != one.path).all(|other| {
-                let is_tags = other.kind() == Some(Kind::Pieces) && other.prose_bytes < one.prose_bytes;
-                match (is_usual, other.is_called(&USUAL_NAMES)) {
-                    (true, false) if other.kind().is_none() || !other.is_wordy() => true,
-                    (true, false) => {
-                        other.prose_bytes <= one.prose_bytes
-                            || one.kind() == Some(Kind::Pieces) && other.kind() == one.kind()
-                    }
-                    _ if other.prose_bytes == 0 => one.prose_bytes > 0 || !is_language(other),
-                    _ => (is_tags || !other.is_wordy()) && other.prose_bytes * 2 < one.prose_bytes,
-                }
-            })
+            self.candidates.iter().all(|other| other.path == one.path || one.outweighs(other))
         };
         let usual = || only(those(&|one| is_language(one) && one.is_called(&USUAL_NAMES) && stands_out(one)));
         // Single words beside other columns are labels or ids.

@@ -18,6 +18,7 @@ pub struct File {
     pub name: String,
     pub format: &'static str,
     pub column: Option<String>,
+    pub companion: Option<String>,
     pub kind: Option<Kind>,
     pub rows: usize,
     utf8_rows: u64,

@@ -7,7 +7,7 @@ use minijinja::Value;
 use serde_json::value::RawValue;
 
 use crate::columns::Kind;
-use crate::formats::json_cell::{self, MAX_DEPTH};
+use crate::formats::json_cell;
 use crate::padding::Ids;
 use crate::tokenizer::{ChatError, Scratch, Tokenizer};
 
@@ -61,13 +61,17 @@ pub struct Meter {
     doubt: Option<String>,
 }
 
+/// Python counts four separator controls as white space too.
+pub fn is_space(character: char) -> bool {
+    character.is_whitespace() || matches!(character, '\x1c'..='\x1f')
+}
+
 /// As many as Python's `str.split` finds.
 pub fn count_words(text: &str) -> usize {
-    let is_space = |byte: u8| matches!(byte, 9..=13 | 0x1c..=0x20);
     if !text.is_ascii() {
-        let words = text.split(|c: char| if c.is_ascii() { is_space(c as u8) } else { c.is_whitespace() });
-        return words.filter(|word| !word.is_empty()).count();
+        return text.split(is_space).filter(|word| !word.is_empty()).count();
     }
+    let is_space = |byte: u8| matches!(byte, 9..=13 | 0x1c..=0x20);
     let bytes = text.as_bytes();
     let pairs = bytes.iter().zip(bytes.get(1..).unwrap_or_default());
     let starts: usize = pairs.map(|(&before, &byte)| usize::from(is_space(before) & !is_space(byte))).sum();
@@ -124,8 +128,7 @@ impl Meter {
     /// Ends the scan if the current row is nested too deeply to parse.
     pub fn check_depth(&mut self, json: &str) -> Result<(), String> {
         if json_cell::is_too_deep(json) {
-            let reason =
-                format!("is nested over {MAX_DEPTH} levels deep, which is the limit. Flatten or remove it");
+            let reason = json_cell::too_deep();
             self.measured.refusal.get_or_insert((self.measured.lengths.len(), reason.clone()));
             return Err(reason);
         }

@@ -118,7 +118,8 @@ pub fn check(request: &Request, inputs: &Inputs) -> Result<(), Error> {
             !is_stream(path) && !is_ours(path) && (is_among(&beside) || holds_data(path, format));
         if is_among(&inputs.files) || is_precious {
             return Err(Error::Usage(format!(
-                "{flag} would overwrite {}, which looks like your data. Give it a file of its own, like {example}.",
+                "{flag} would overwrite {}, which looks like your data. Give it a file of its own, \
+                 like {example}.",
                 path.display()
             )));
         }

@@ -90,10 +90,12 @@ impl Padding {
             let (id, best) = by_id.into_iter().max_by_key(|(_, evidence)| evidence.repeats)?;
             let is_common = best.repeating * 20 >= count && best.repeating * 2 > repeating;
             let is_long = best.repeats >= 8 * best.ending && best.repeating * 2 >= repeating;
-            (best.repeats > 0 && (is_common || is_long)).then_some((best.repeats, Self { id, on_left }))
+            let padding = Self { id, on_left };
+            let leaves_text = rows.clone().any(|row| padding.within(row) < row.length);
+            (best.repeats > 0 && (is_common || is_long) && leaves_text).then_some(padding)
         });
-        // Of two, the likelier is the one that ids are usually padded with.
-        candidates.max_by_key(|(repeats, padding)| (padding.id <= 0, *repeats)).map(|(_, padding)| padding)
+        // If both ends repeat, the likelier is the one that ids are usually padded with.
+        candidates.max_by_key(|padding| (padding.id <= 0, padding.id == 1, !padding.on_left))
     }
 }
 
@@ -131,5 +133,6 @@ mod tests {
         let mut id = || 50_000f64.powf(random.f64()) as i64;
         let rows: Vec<Vec<i64>> = (0..5000).map(|_| (0..32).map(|_| id()).collect()).collect();
         assert_eq!(inferred(&rows), None);
+        assert_eq!(inferred(&[vec![7; 9], vec![7; 9]]), None);
     }
 }

@@ -92,7 +92,7 @@ pub struct Cutoff {
 pub struct Batches {
     pub size: usize,
     pub count: usize,
-    /// The share of the padded batches that is padding: in the files' order, as expected when shuffled, and sorted.
+    /// The share of the padded batches that is padding: in the files' order, shuffled and sorted.
     pub padding: f64,
     pub padding_shuffled: f64,
     pub padding_sorted: f64,
@@ -122,6 +122,8 @@ pub struct File {
     pub file: String,
     pub format: &'static str,
     pub column: Option<String>,
+    /// The column of masks or tools that was read with it.
+    pub companion: Option<String>,
     pub holds: Option<&'static str>,
     pub first_row: usize,
     pub rows: usize,
@@ -180,6 +182,7 @@ impl Summary {
                 file: file.name.clone(),
                 format: file.format,
                 column: file.column.clone(),
+                companion: file.companion.clone(),
                 holds: file.kind.map(|kind| kind.name()),
                 first_row: std::mem::replace(next_row, *next_row + file.rows),
                 rows: file.rows,

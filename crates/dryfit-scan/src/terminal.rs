@@ -87,8 +87,11 @@ impl Summary {
     fn sources(&self) -> String {
         let mut ways: Vec<String> = Vec::new();
         for file in self.files.iter().filter(|file| file.rows > 0) {
-            let column = file.column.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
-            let way = format!("{}, {}{column}", file.format, file.holds.unwrap_or("text"));
+            let column =
+                file.column.as_ref().map(|name| format!(" in column \"{name}\"")).unwrap_or_default();
+            let companion =
+                file.companion.as_ref().map(|name| format!(" with \"{name}\"")).unwrap_or_default();
+            let way = format!("{}, {}{column}{companion}", file.format, file.holds.unwrap_or("text"));
             if !ways.contains(&way) {
                 ways.push(way);
             }
@@ -211,8 +214,8 @@ impl Summary {
             + &section("null", nulls.chain(more(self.null_rows, SHOWN_NULLS)));
         if self.measured_rows < self.rows {
             let advice = format!(
-                "{} couldn't be measured. Each keeps its row number, and has length 0 in --lengths. Scan again \
-                 if you mend or remove any.",
+                "{} couldn't be measured. Each keeps its row number, and has length 0 in --lengths. \
+                 Scan again if you mend or remove any.",
                 rows((self.rows - self.measured_rows) as u64)
             );
             text += &paragraph("unmeasured", &advice);
@@ -222,8 +225,8 @@ impl Summary {
 
     fn next_step(&self) -> String {
         let Some(file) = &self.lengths_file else {
-            let advice = "Add --lengths lengths.npy to save each row's length for dryfit.BatchSampler, which sizes \
-                          batches by length.";
+            let advice = "Add --lengths lengths.npy to save each row's length for dryfit.BatchSampler, \
+                          which sizes batches by length.";
             return paragraph("next", advice);
         };
         let size = self.batches.as_ref().map_or(USUAL_BATCH_SIZE, |batches| batches.size.min(self.rows));

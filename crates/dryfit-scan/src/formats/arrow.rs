@@ -10,6 +10,7 @@ use arrow_array::{
 };
 use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_schema::{ArrowError, DataType, Field, Fields};
+use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::{Reader, Stop, guarded};
@@ -159,7 +160,7 @@ fn write_json(cell: Cell, holds_json: bool, limit: usize, json: &mut String) {
     if let Some(table) = array.as_struct_opt() {
         json.push('{');
         for (index, (field, column)) in table.fields().iter().zip(table.columns()).enumerate() {
-            *json += &format!("{}{}:", if index > 0 { "," } else { "" }, serde_json::json!(field.name()));
+            *json += &format!("{}{}:", if index > 0 { "," } else { "" }, json!(field.name()));
             write_json((column, row), is_json(field), limit, json);
         }
         return json.push('}');
@@ -177,15 +178,15 @@ fn write_json(cell: Cell, holds_json: bool, limit: usize, json: &mut String) {
     *json += &match bytes(cell).map(str::from_utf8) {
         Some(Ok(text)) if holds_json && serde_json::from_str::<&RawValue>(text).is_ok() => text.into(),
         Some(Ok(text)) if limit < usize::MAX && !text.starts_with('[') => {
-            serde_json::json!(text.chars().take(limit * limit).collect::<String>()).to_string().into()
+            json!(text.chars().take(limit * limit).collect::<String>()).to_string().into()
         }
-        Some(Ok(text)) => serde_json::json!(text).to_string().into(),
+        Some(Ok(text)) => json!(text).to_string().into(),
         Some(Err(_)) => other(),
         None => downcast_integer_array!(
             array => array.value(row).to_string().into(),
             DataType::Boolean => array.as_boolean().value(row).to_string().into(),
-            DataType::Float32 => serde_json::json!(array.as_primitive::<Float32Type>().value(row)).to_string().into(),
-            DataType::Float64 => serde_json::json!(array.as_primitive::<Float64Type>().value(row)).to_string().into(),
+            DataType::Float32 => json!(array.as_primitive::<Float32Type>().value(row)).to_string().into(),
+            DataType::Float64 => json!(array.as_primitive::<Float64Type>().value(row)).to_string().into(),
             _ => other()
         ),
     };

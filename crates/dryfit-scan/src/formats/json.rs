@@ -126,7 +126,7 @@ impl Rows<'_, '_> {
 }
 
 fn too_deep(line: u64) -> Stop {
-    format!("the row at line {line} is nested over {MAX_DEPTH} levels deep, which is the limit. Flatten or remove it.").into()
+    format!("the row at line {line} {}.", json_cell::too_deep()).into()
 }
 
 fn invalid(error: &serde_json::Error) -> String {
@@ -195,8 +195,8 @@ fn read_document(text: &mut Text, rows: &mut Rows) -> Result<(), Stop> {
         let Some(length) = value_length(text)? else {
             let last = line + count_line_breaks(text.window().trim_ascii_end());
             return Err(format!(
-                "what begins at line {line} is still open when the file ends, at line {last}. Look there for a \
-                 missing quote or bracket, or see whether the file was cut short."
+                "what begins at line {line} is still open when the file ends, at line {last}. Look there \
+                 for a missing quote or bracket, or see whether the file was cut short."
             )
             .into());
         };
@@ -204,7 +204,18 @@ fn read_document(text: &mut Text, rows: &mut Rows) -> Result<(), Stop> {
         if !in_list && std::mem::take(&mut is_first) {
             let object = text.advance(length, line_breaks).to_vec();
             match next_byte(text)? {
-                None => return read_wrapper(&without_nan(&decode(&object)), line, rows),
+                None => {
+                    if let Err(error) = str::from_utf8(&object) {
+                        let line = line + count_line_breaks(&object[..error.valid_up_to()]);
+                        if rows.reader.request.encoding.is_some() {
+                            return Err(format!("line {line} is not valid UTF-8. Mend it there.").into());
+                        }
+                        rows.reader.pool.ledger.remark(format!(
+                            "line {line} isn't UTF-8, so all was read as Windows-1252. See --encoding."
+                        ));
+                    }
+                    return read_wrapper(&without_nan(&decode(&object)), line, rows);
+                }
                 Some(_) => rows.push(line, &object)?,
             }
         } else {
@@ -215,8 +226,8 @@ fn read_document(text: &mut Text, rows: &mut Rows) -> Result<(), Stop> {
     text.advance(is_closed.into(), 0);
     if next_byte(text)?.is_some() {
         return Err(format!(
-            "more follows the list that ends at line {line}. Look above it for a missing quote or bracket. If \
-             each line is a row, give --format jsonl."
+            "more follows the list that ends at line {line}. Look above it for a missing quote or bracket. \
+             If each line is a row, give --format jsonl."
         )
         .into());
     }

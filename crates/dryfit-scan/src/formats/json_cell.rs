@@ -209,6 +209,11 @@ pub fn structure(json: &[u8]) -> impl Iterator<Item = (usize, u8)> {
     })
 }
 
+/// What is said of such a row.
+pub fn too_deep() -> String {
+    format!("is nested over {MAX_DEPTH} levels deep, which is the limit. Flatten or remove it")
+}
+
 pub fn is_too_deep(json: &str) -> bool {
     let mut depth = 0usize;
     let has_enough = memchr::memchr2_iter(b'[', b'{', json.as_bytes()).nth(MAX_DEPTH).is_some();

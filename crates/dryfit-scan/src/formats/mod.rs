@@ -69,6 +69,9 @@ const UNREADABLE: [(&[u8], &str); 9] = [
     (b"version https://git-lfs", "it is only a Git LFS pointer. Run `git lfs pull`."),
 ];
 
+/// What `datasets` calls the one column of a text file.
+const LINE_COLUMN: &str = "text";
+
 impl FromStr for Format {
     type Err = Error;
 
@@ -108,9 +111,14 @@ impl Format {
         }
     }
 
-    /// For text whose name may say little. `has_columns` is what the user's flags imply.
-    fn by_content(text: &Text, named: Option<Self>, has_columns: bool) -> Self {
+    /// For text whose name may say little.
+    fn by_content(text: &Text, named: Option<Self>, request: &Request) -> Self {
         let lines: Vec<_> = text.lines_in_view().take(20).collect();
+        let mut cells = lines.iter().take(5).flat_map(|line| line.split(|byte| b",;|\t\"".contains(byte)));
+        let is_in_header = cells.any(|cell| cell.trim_ascii().eq_ignore_ascii_case(LINE_COLUMN.as_bytes()));
+        let has_columns = request.column.as_ref().is_some_and(|name| name != LINE_COLUMN || is_in_header)
+            || request.delimiter.is_some()
+            || request.header.is_some();
         let most =
             |test: &dyn Fn(&[u8]) -> bool| 2 * lines.iter().filter(|line| test(line)).count() > lines.len();
         let is_json = |line: &[u8]| {
@@ -120,7 +128,7 @@ impl Format {
             text.window().iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(3).collect();
         let opens_json = squeezed.starts_with(b"{\"") || squeezed == b"[{\"";
         match named {
-            Some(Self::Json | Self::JsonLines | Self::FastText) => named.unwrap_or(Self::Text),
+            Some(format @ (Self::Json | Self::JsonLines | Self::FastText)) => format,
             // Flair's FastText files are often called .csv, but then no header comes first.
             Some(Self::Csv | Self::Tsv)
                 if !has_columns && lines.first().is_some_and(|line| lines::begins_with_label(line)) =>
@@ -224,8 +232,7 @@ impl<'a> Reader<'a> {
                 "it is neither text nor of a format that dryfit knows. If it is text, give --format.".into(),
             );
         }
-        let has_columns = request.column.is_some() || request.delimiter.is_some() || request.header.is_some();
-        let format = request.format.unwrap_or_else(|| Format::by_content(&text, named, has_columns));
+        let format = request.format.unwrap_or_else(|| Format::by_content(&text, named, request));
         self.pool.ledger.file().format = format.name();
         match format {
             Format::Csv | Format::Tsv => delimited::read(&mut text, format, self),
@@ -242,10 +249,9 @@ impl<'a> Reader<'a> {
         let earlier = self.chosen.as_deref().filter(|name| survey.can_measure(name));
         let column = survey.choose(wanted.or(earlier), self.request.tokenizer.is_some())?;
         let name = column.path.join(".");
-        let companion = column.companion.as_ref().map(|path| format!(" with {}", path.join(".")));
         let ledger = &mut self.pool.ledger;
-        ledger.file().column =
-            Some(format!("{name}{}", companion.unwrap_or_default())).filter(|_| !name.is_empty());
+        ledger.file().column = Some(name.clone()).filter(|name| !name.is_empty());
+        ledger.file().companion = column.companion.as_ref().map(|path| path.join("."));
         ledger.file().kind = Some(column.kind);
         column.remark.iter().for_each(|remark| ledger.remark(remark));
         self.chosen.get_or_insert(name);
@@ -255,7 +261,8 @@ impl<'a> Reader<'a> {
     /// For a format whose rows are single cells.
     fn without_columns(&mut self, kind: Kind) -> Result<(), Stop> {
         self.pool.ledger.file().kind = Some(kind);
-        match self.wanted() {
+        let own_name = if kind == Kind::Ids { "input_ids" } else { LINE_COLUMN };
+        match self.wanted().filter(|&name| name != own_name) {
             Some(_) => Err("it has no columns. Leave out --column, or give another --format.".into()),
             None => Ok(()),
         }

@@ -29,7 +29,7 @@ fn open(source: Source) -> Result<Matrix, Stop> {
         String::from_utf8(found[1].to_vec()).ok()
     };
     let Some(kind) = setting("descr", r#"['"]([<>|=][iufb][1248])['"]"#) else {
-        return Err("it doesn't hold plain numbers. Save a padded matrix of integers, or uneven rows as Parquet or JSON Lines.".into());
+        return Err("it doesn't hold plain numbers. Save uneven rows as Parquet or JSON Lines.".into());
     };
     let number = match &kind[1..2] {
         "i" => Number::Signed,

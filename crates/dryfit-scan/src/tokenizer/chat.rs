@@ -28,6 +28,12 @@ impl ChatTemplate {
         environment.set_syntax(syntax);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
+        // In these two, minijinja differs from Python.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        environment.add_filter("trim", |value: &Value, characters: Option<&str>| {
+            let is_trimmed = |c| characters.map_or(crate::meter::is_space(c), |listed| listed.contains(c));
+            value.to_string().trim_matches(is_trimmed).to_owned()
+        });
         environment
             .add_function("raise_exception", |message: String| Err::<(), _>(Error::new(RAISED, message)));
         environment.add_function("strftime_now", |format: &str| {

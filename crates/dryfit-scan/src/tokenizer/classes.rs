@@ -34,11 +34,12 @@ const BY_MODEL_TYPE: [(&str, &str); 17] = [
     ("Camembert", "camembert"),
 ];
 /// Types of model whose `tokenizer.json` is taken as it is, whatever class they name.
-const AS_SAVED: &str = "arctic aria ernie4_5 ernie4_5_moe flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite glm4v \
-    glm4v_moe gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared internlm2 internlm3 jamba llava \
+const AS_SAVED: &str = "\
+    arctic aria ernie4_5 ernie4_5_moe flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe \
+    gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared internlm2 internlm3 jamba llava \
     llava_next minicpm3 minicpmv minimax_m2 ministral ministral3 mistral mistral3 mixtral modernbert \
-    modernbert-decoder molmo molmo2 nemotron olmo2 olmo3 persimmon phi3 phi3_v phimoe pixtral smolvlm stablelm \
-    umt5 vipllava xlm-roberta-xl";
+    modernbert-decoder molmo molmo2 nemotron olmo2 olmo3 persimmon phi3 phi3_v phimoe pixtral smolvlm \
+    stablelm umt5 vipllava xlm-roberta-xl";
 /// Types of model that get their own class, whatever class they name.
 const OVERRULING: &str = "qwen2 qwen3_5 qwen3_5_moe qwen3_5_moe_text";
 const ALIASES: [(&str, &str); 3] = [
@@ -112,8 +113,8 @@ fn split(kind: &str, pattern: &str, behavior: &str, invert: bool) -> Value {
     json!({"type": "Split", "pattern": {kind: pattern}, "behavior": behavior, "invert": invert})
 }
 
-fn byte_level(add_prefix_space: bool, use_regex: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex})
+fn byte_level(prefixed: bool, splits: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": prefixed, "trim_offsets": true, "use_regex": splits})
 }
 
 fn metaspace(scheme: &str, split: bool) -> Value {
@@ -191,7 +192,9 @@ fn build(class: &str, config: &Value, saved: &Description) -> Option<Build> {
         "CLIP" => Build {
             normalizers: vec![step("NFC"), replace("Regex", r"\s+", " "), step("Lowercase")],
             pre_tokenizers: vec![split("Regex", CLIP_WORDS, "Removed", true), byte_level(false, true)],
-            model: json!({"type": "BPE", "end_of_word_suffix": "</w>", "unk_token": unknown("<|endoftext|>")}),
+            model: json!({
+                "type": "BPE", "end_of_word_suffix": "</w>", "unk_token": unknown("<|endoftext|>"),
+            }),
             specials: Some(2),
             tokens: CLIP_TOKENS,
         },
@@ -209,7 +212,9 @@ fn build(class: &str, config: &Value, saved: &Description) -> Option<Build> {
         "Gemma" => Build {
             normalizers: vec![replace("String", " ", "\u{2581}")],
             pre_tokenizers: Vec::new(),
-            model: json!({"type": "BPE", "fuse_unk": true, "byte_fallback": true, "unk_token": unknown("<unk>")}),
+            model: json!({
+                "type": "BPE", "fuse_unk": true, "byte_fallback": true, "unk_token": unknown("<unk>"),
+            }),
             specials: None,
             tokens: "bos=<bos> eos=<eos> unk=<unk> pad=<pad> mask=<mask>",
         },

@@ -33,7 +33,8 @@ fn normalizer(random: &mut Rng) -> Value {
         json!({"type": "Replace", "pattern": {"String": " "}, "content": "\u{2581}"}),
         json!({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}),
         json!({"type": "BertNormalizer", "clean_text": random.bool(), "handle_chinese_chars": random.bool(),
-               "strip_accents": random.choice([Some(true), Some(false), None]).unwrap(), "lowercase": random.bool()}),
+               "strip_accents": random.choice([Some(true), Some(false), None]).unwrap(),
+               "lowercase": random.bool()}),
     ]);
     json!({"type": "Sequence", "normalizers": some(random, &choices, 2)})
 }
@@ -41,14 +42,18 @@ fn normalizer(random: &mut Rng) -> Value {
 fn pre_tokenizer(random: &mut Rng) -> Value {
     let behavior =
         random.choice(["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"]);
-    let split = |pattern, behavior, invert| json!({"type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert});
+    let split = |pattern, behavior, invert| {
+        json!({"type": "Split", "pattern": pattern,
+           "behavior": behavior, "invert": invert})
+    };
     let choices = [
         json!({"type": "BertPreTokenizer"}),
         json!({"type": "Whitespace"}),
         json!({"type": "WhitespaceSplit"}),
         json!({"type": "Digits", "individual_digits": random.bool()}),
         json!({"type": "Punctuation", "behavior": behavior}),
-        json!({"type": "ByteLevel", "add_prefix_space": random.bool(), "use_regex": random.bool(), "trim_offsets": true}),
+        json!({"type": "ByteLevel", "add_prefix_space": random.bool(), "use_regex": random.bool(),
+               "trim_offsets": true}),
         json!({"type": "Metaspace", "replacement": "\u{2581}", "split": random.bool(),
                "prepend_scheme": random.choice(["always", "first", "never"])}),
         split(json!({"Regex": random.choice(split::SPACE_BREAKING)}), Some("Isolated"), false),
@@ -80,7 +85,8 @@ fn model(random: &mut Rng) -> Value {
     match random.u8(..7) {
         6 => json!({"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}),
         0 => {
-            json!({"type": "WordPiece", "vocab": vocab, "unk_token": "<unk>", "continuing_subword_prefix": "##",
+            json!({"type": "WordPiece", "vocab": vocab, "unk_token": "<unk>",
+                   "continuing_subword_prefix": "##",
                     "max_input_chars_per_word": random.usize(2..12)})
         }
         1 | 2 => {
@@ -89,8 +95,10 @@ fn model(random: &mut Rng) -> Value {
             json!({"type": "Unigram", "vocab": scored, "unk_id": 0})
         }
         _ => {
-            json!({"type": "BPE", "vocab": vocab, "merges": merges, "unk_token": random.bool().then_some("<unk>"),
-                    "fuse_unk": random.bool(), "byte_fallback": random.bool(), "ignore_merges": random.u8(..) < 50,
+            json!({"type": "BPE", "vocab": vocab, "merges": merges,
+                   "unk_token": random.bool().then_some("<unk>"),
+                    "fuse_unk": random.bool(), "byte_fallback": random.bool(),
+                    "ignore_merges": random.u8(..) < 50,
                     "end_of_word_suffix": (random.u8(..) < 50).then_some("</w>")})
         }
     }
@@ -101,7 +109,8 @@ fn tokenizer_json(random: &mut Rng) -> Value {
         json!({"id": 0, "content": content, "single_word": random.bool(), "lstrip": random.bool(),
                "rstrip": random.bool(), "normalized": random.bool(), "special": random.bool()})
     });
-    json!({"added_tokens": added, "normalizer": normalizer(random), "pre_tokenizer": pre_tokenizer(random), "model": model(random)})
+    json!({"added_tokens": added, "normalizer": normalizer(random),
+           "pre_tokenizer": pre_tokenizer(random), "model": model(random)})
 }
 
 fn both(saved: &Value, config: &Value) -> Option<(Pipeline, tokenizers::Tokenizer)> {
