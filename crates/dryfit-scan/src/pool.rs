@@ -43,6 +43,10 @@ pub struct Pool {
     progress: Arc<Progress>,
 }
 
+pub fn threads() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// Starts a thread whose panics aren't printed. [`caught`] turns them into errors.
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
     static QUIET: Once = Once::new();
@@ -72,7 +76,7 @@ impl Pool {
         tokenizer: Option<&Arc<Tokenizer>>,
         progress: Arc<Progress>,
     ) -> Result<Self, Error> {
-        let threads = thread::available_parallelism().map_or(1, usize::from);
+        let threads = threads();
         let (jobs, queue) = mpsc::channel::<(Job, Sender<_>)>();
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..threads {

@@ -64,7 +64,7 @@ def _cached(name: str) -> tuple[Path | None, bool]:
 class _Redirects(urllib.request.HTTPRedirectHandler):
     """Large files are served by other hosts, which must not get the user's token."""
 
-    def redirect_request(self, req: urllib.request.Request, *details: Any) -> urllib.request.Request | None:  # type: ignore[override]
+    def redirect_request(self, req: urllib.request.Request, *details: Any) -> urllib.request.Request | None:
         request = super().redirect_request(req, *details)
         if request and urlsplit(request.full_url)[:2] != urlsplit(req.full_url)[:2]:
             request.remove_header("Authorization")

@@ -198,12 +198,11 @@ pub fn structure(json: &[u8]) -> impl Iterator<Item = (usize, u8)> {
     std::iter::from_fn(move || {
         let byte = *json.get(next)?;
         next += 1;
-        while byte == b'"' {
+        let mut is_in_string = byte == b'"';
+        while is_in_string {
             next += memchr::memchr2(b'"', b'\\', json.get(next..)?)? + 1;
-            if json[next - 1] == b'"' {
-                break;
-            }
-            next += 1;
+            is_in_string = json[next - 1] == b'\\';
+            next += usize::from(is_in_string);
         }
         Some((next - 1, byte))
     })

@@ -2,7 +2,9 @@
 
 use std::hash::BuildHasher;
 
-const SLOTS: usize = 1 << 17;
+/// 8 MiB for one thread, and 128 MiB for all of them.
+const MAX_SLOTS: usize = 1 << 17;
+const MAX_TOTAL_SLOTS: usize = 1 << 21;
 const MAX_WORD_BYTES: usize = 30;
 const WORDS_AT_ONCE: usize = 16;
 
@@ -27,14 +29,17 @@ impl Memo {
         mut words: impl Iterator<Item = &'a str>,
         mut count: impl FnMut(&str) -> usize,
     ) -> usize {
-        self.slots.resize(SLOTS, Slot::default());
+        if self.slots.is_empty() {
+            let share = MAX_TOTAL_SLOTS / crate::pool::threads().next_power_of_two();
+            self.slots = vec![Slot::default(); share.clamp(1, MAX_SLOTS)];
+        }
+        let mask = self.slots.len() - 1;
         let mut group = [("", 0, Entry::default()); WORDS_AT_ONCE];
         let mut total = 0;
         loop {
             let mut size = 0;
             for ((held, slot, entry), word) in group.iter_mut().zip(&mut words) {
-                (*held, *slot, *entry) =
-                    (word, self.hasher.hash_one(word) as usize % SLOTS, Entry::default());
+                (*held, *slot, *entry) = (word, self.hasher.hash_one(word) as usize & mask, Entry::default());
                 if word.len() <= MAX_WORD_BYTES {
                     entry[..word.len()].copy_from_slice(word.as_bytes());
                     entry[MAX_WORD_BYTES] = word.len() as u8;

@@ -45,6 +45,10 @@ impl Pattern {
         }
     }
 
+    fn words_or_symbols() -> Option<Self> {
+        regex::Regex::new(r"\w+|[^\w\s]+").ok().map(Self::Regex)
+    }
+
     fn onig(source: &str) -> Option<Self> {
         Some(Self::Onig { regex: SysRegex::new(source).ok()?, is_known: SPACE_BREAKING.contains(&source) })
     }
@@ -166,7 +170,7 @@ impl Splitter {
                     Some(true)
                 }
                 "Whitespace" => {
-                    let pattern = Pattern::Regex(regex::Regex::new(r"\w+|[^\w\s]+").ok()?);
+                    let pattern = Pattern::words_or_symbols()?;
                     steps.push(Step::Split { pattern, behavior: Behavior::Removed, invert: true });
                     Some(true)
                 }

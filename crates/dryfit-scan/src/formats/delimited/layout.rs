@@ -195,7 +195,10 @@ fn choose_delimiter(text: &Text, expected: u8, wanted: Option<&str>) -> u8 {
         let (width, share) = usual_width(&records[named.unwrap_or(0)..]);
         let header_width = named.map(|index| records[index].cells.len());
         let is_spaced = |record: &Sampled| record.cells[1..].iter().all(|cell| cell.starts_with(' '));
-        let is_prose = delimiter == b',' && named.is_none() && share < 0.9 && records.iter().all(is_spaced);
+        let is_prose = delimiter == b','
+            && named.is_none()
+            && (width == 1 || share < 0.9)
+            && records.iter().all(is_spaced);
         // Prose has commas by chance more often than the others, so they win a tie.
         let score = match header_width {
             Some(1) if records[0].cells.len() == 1 => 0.0,
