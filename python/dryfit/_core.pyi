@@ -1,4 +1,6 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+
+from dryfit.rehearsal.launch import Progress
 
 VERSION: str
 
@@ -13,7 +15,7 @@ def rehearse(
     command: Sequence[str],
     options: Mapping[str, object],
     places: Mapping[str, object],
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> Outcome: ...
 def supervise(folder: str) -> None: ...
 def list_cards(with_sources: bool) -> str: ...

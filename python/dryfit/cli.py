@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -32,7 +33,8 @@ def _parser() -> argparse.ArgumentParser:
         help="rehearse a script on a virtual GPU",
         usage="dryfit run --gpu NAME [options] SCRIPT [ARGS]\n"
         "       dryfit run --gpu NAME [options] -- COMMAND [ARGS]",
-        description="Run an unmodified script on a virtual GPU, and say whether it fits.",
+        description="Run an unmodified script on a virtual GPU, and say whether it fits. After the first "
+        "steps it reads on through the script's DataLoader, and runs only the batches that are bigger.",
         epilog=RUN_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -41,8 +43,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--gpus", type=int, default=1, metavar="N", help="how many of that card (default: 1)")
     run.add_argument("--memory", metavar="SIZE", help="another capacity for the card, like 24GiB")
     length = run.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=int, metavar="N", help="run the first N optimizer steps (default: 5)")
-    length.add_argument("--all", action="store_true", help="run the whole script")
+    length.add_argument("--steps", type=int, metavar="N", help="run just the first N optimizer steps")
+    length.add_argument("--all", action="store_true", help="run the whole script, skipping nothing")
+    length.add_argument(
+        "--time-limit", type=float, metavar="SECONDS", help="how long look-ahead may read data (default: 300)"
+    )
     run.add_argument(
         "--strict", action="store_true", help="say 'fits' only if all ran, and no size was invented"
     )
@@ -77,9 +82,10 @@ def _run(options: argparse.Namespace) -> int:
         memory=options.memory,
         steps=options.steps,
         all=options.all,
+        time_limit=options.time_limit,
         strict=options.strict,
         unprotected=options.unprotected,
-        progress=_say,
+        progress=_Progress(),
     )
     _write(sys.stdout, "\n" + (outcome.coloured if _takes_colour(sys.stdout) else outcome.plain))
     if options.json:
@@ -120,6 +126,23 @@ def _write(stream: TextIO, text: str) -> None:
 
 def _say(message: str) -> None:
     _write(sys.stderr, f"dryfit: {_core.printable(message.encode(errors='backslashreplace').decode())}\n")
+
+
+class _Progress(launch.Progress):
+    """On a terminal the status is redrawn in place. Elsewhere only the messages appear."""
+
+    def __init__(self) -> None:
+        self._is_drawn = False
+
+    def say(self, message: str) -> None:
+        if not self._is_drawn:
+            _say(message)
+
+    def show(self, status: str) -> None:
+        if (status or self._is_drawn) and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+            line = f"dryfit: {status}"[: shutil.get_terminal_size().columns - 1] if status else ""
+            _write(sys.stderr, f"\r{line}\x1b[K\r")
+            self._is_drawn = bool(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

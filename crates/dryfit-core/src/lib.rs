@@ -1,13 +1,14 @@
 //! All of dryfit that needs no tensor.
 //!
 //! [`rehearsal`] runs a script on one of the [`cards`] and feeds its trace to `analysis`. `verdict`
-//! judges the result, and [`report`] shows it. [`pieces`] plans how real training splits a batch.
+//! judges the result, [`findings`] explain it, and [`report`] shows it. [`pieces`] plans how real training splits a batch.
 
 #![forbid(unsafe_code)]
 
 mod analysis;
 pub mod cards;
 mod error;
+pub mod findings;
 pub mod host_memory;
 pub mod pieces;
 pub mod rehearsal;

@@ -26,14 +26,22 @@ pub struct Options {
     memory: Option<String>,
     steps: Option<u64>,
     all: bool,
+    time_limit: Option<f64>,
     strict: bool,
     unprotected: bool,
 }
 
 struct PythonWatcher {
     progress: Py<PyAny>,
-    /// What a signal handler or the progress function raised.
+    /// What a signal handler or `progress` raised.
     interruption: Option<PyErr>,
+}
+
+impl PythonWatcher {
+    fn call(&mut self, method: &str, text: &str) {
+        let raised = Python::attach(|py| self.progress.call_method1(py, method, (text,)).err());
+        self.interruption = self.interruption.take().or(raised);
+    }
 }
 
 impl Watcher for PythonWatcher {
@@ -44,8 +52,11 @@ impl Watcher for PythonWatcher {
     }
 
     fn progress(&mut self, message: &str) {
-        let raised = Python::attach(|py| self.progress.call1(py, (message,)).err());
-        self.interruption = self.interruption.take().or(raised);
+        self.call("say", message);
+    }
+
+    fn status(&mut self, line: &str) {
+        self.call("show", line);
     }
 }
 
@@ -66,9 +77,9 @@ pub fn rehearse(
     places: Places,
     progress: Py<PyAny>,
 ) -> PyResult<Outcome> {
-    let Options { gpu, gpus, memory, steps, all, strict, unprotected } = options;
+    let Options { gpu, gpus, memory, steps, all, time_limit, strict, unprotected } = options;
     let length = if all { Length::All } else { steps.map_or(Length::Default, Length::Steps) };
-    let request = Request { command, gpu, gpus, memory, length, strict, unprotected };
+    let request = Request { command, gpu, gpus, memory, length, time_limit, strict, unprotected };
     let Places { python, supervisor, virtual_gpu, startup } = places;
     let installation = Installation { python, supervisor, virtual_gpu, startup };
     let mut watcher = PythonWatcher { progress, interruption: None };

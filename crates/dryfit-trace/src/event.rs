@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Probed, Reading, Skip, Suspect};
+
 /// One thing that happened in a rehearsed process.
 ///
 /// The virtual GPU makes the memory events itself. The others come from the Python hooks, as JSON.
@@ -72,6 +74,13 @@ pub enum Event {
     OptimizerCreated,
     /// The leading optimizer finished a step.
     Step,
+    /// From here on, the script's counters are watched and may be moved.
+    LookingAhead,
+    Reading(Reading),
+    Skipped(Skip),
+    /// Completes the latest `OutOfMemory`.
+    Suspect(Box<Suspect>),
+    Probed(Probed),
     Note {
         note: Note,
         site: Option<u32>,
@@ -133,6 +142,12 @@ pub enum Note {
     InventedSize(String),
     /// The script read values, other than a single float, that no kernel computed.
     InventedRead,
+    /// What a rehearsal stopped short of, as a noun phrase.
+    Unseen(String),
+    /// Batches differ in shape, and their order comes from a generator that has no seed.
+    Unseeded,
+    /// Look-ahead failed, perhaps with the script's counters half moved.
+    Derailed(String),
     /// A call that could change memory and that the virtual GPU can't follow.
     Unsupported(String),
     /// The script's environment can't be rehearsed: the cause and the next step.

@@ -1,14 +1,16 @@
 //! What passes between a rehearsed process and the `dryfit` process that watches it.
 //!
-//! Both sides share a run folder. The watcher puts a [`Machine`] in it; every rehearsed process
+//! Both sides share a run folder. The watcher puts a [`Machine`] and a [`Plan`] in it; every rehearsed process
 //! appends its [`Event`]s to a log there. Nothing here outlives a rehearsal, so nothing is versioned.
 
 #![forbid(unsafe_code)]
 
 mod event;
 mod log;
+mod lookahead;
 mod machine;
 
 pub use event::{Category, Event, Note, Phase, Site};
 pub use log::{Reader, Writer};
+pub use lookahead::{Plan, Probed, Probes, Reading, Skip, Suspect};
 pub use machine::{MAX_DEVICES, Machine, RUN_FOLDER_VARIABLE};

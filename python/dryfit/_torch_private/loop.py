@@ -1,6 +1,5 @@
 """Moments in a training loop that have no public hook."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -30,29 +29,6 @@ def around_backward(wrap: Callable[[Callable[[], Any]], Any]) -> None:
     autograd._engine_run_backward = run_wrapped
 
 
-def on_batch(observe: Callable[[object], None], observe_end: Callable[[object], None]) -> None:
-    """Both get a DataLoader's dataset: before it yields each batch, and when it has no more."""
-    iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
-    fetch = iterator.__next__
-
-    @functools.wraps(fetch)
-    def fetch_and_tell(self: Any) -> Any:
-        try:
-            batch = fetch(self)
-        except StopIteration:
-            observe_end(self._dataset)
-            raise
-        observe(self._dataset)
-        # Lightning counts its batches, and never asks for one too many.
-        if type(self._index_sampler) is torch.utils.data.BatchSampler:
-            with contextlib.suppress(TypeError):
-                if self._num_yielded == len(self._index_sampler):
-                    observe_end(self._dataset)
-        return batch
-
-    iterator.__next__ = fetch_and_tell
-
-
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -64,3 +40,8 @@ def is_inside_another_step() -> bool:
         steps += frame.f_code is _STEP_WRAPPER
         frame = frame.f_back
     return steps > 1
+
+
+def requested_bytes(device: int) -> int:
+    """All that has been asked of a card's allocator so far."""
+    return torch._C._cuda_memoryStats(device)["requested_bytes"]["all"]["allocated"]  # type: ignore[no-any-return]

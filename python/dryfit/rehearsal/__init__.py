@@ -1,5 +1,5 @@
 """Rehearsing a script on the virtual GPU.
 
-`launch` and `supervisor` run outside the script. `startup`, `hooks` and `values` run inside each of its
-Python processes.
+`launch` and `supervisor` run outside the script. `startup`, `hooks`, `values` and `lookahead` run inside each
+of its Python processes.
 """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dryfit.errors import Fault, UsageError
@@ -19,6 +19,16 @@ _SUPPORTED_PLATFORM = "linux"
 _MAX_COUNT = 10**12
 
 
+class Progress:
+    """Takes what a rehearsal has to say while it runs. This one says nothing."""
+
+    def say(self, message: str) -> None:
+        pass
+
+    def show(self, status: str) -> None:
+        """A line that replaces the one before. An empty one clears it."""
+
+
 def rehearse(
     command: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
@@ -27,6 +37,7 @@ def rehearse(
     memory: str | int | None = None,
     steps: int | None = None,
     all: bool = False,
+    time_limit: float | None = None,
     strict: bool = False,
     unprotected: bool = False,
 ) -> Report:
@@ -51,9 +62,10 @@ def rehearse(
         memory=memory,
         steps=steps,
         all=all,
+        time_limit=time_limit,
         strict=strict,
         unprotected=unprotected,
-        progress=lambda message: None,
+        progress=Progress(),
     )
     if outcome.interruption:
         raise outcome.interruption
@@ -71,9 +83,10 @@ def run(
     memory: str | int | None,
     steps: int | None,
     all: bool,
+    time_limit: float | None,
     strict: bool,
     unprotected: bool,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> Outcome:
     # Imported late, so that the script's own processes, which import this package, don't load it.
     from dryfit import _core
@@ -88,12 +101,18 @@ def run(
             raise UsageError(f"The number of {name} must be a whole number from 1 up, not {count!r}.")
     if steps is not None and all:
         raise UsageError("Ask for a number of steps or for all of them, not both.")
+    if time_limit is not None:
+        if not isinstance(time_limit, int | float) or not 0 < time_limit <= _MAX_COUNT:
+            raise UsageError(f"The time limit must be a number of seconds above 0, not {time_limit!r}.")
+        if steps is not None or all:
+            raise UsageError("The time limit is look-ahead's, which a number of steps or all of them turns off.")
     options = {
         "gpu": _as_text(gpu),
         "gpus": gpus,
         "memory": None if memory is None else _as_text(memory),
         "steps": steps,
         "all": bool(all),
+        "time_limit": time_limit,
         "strict": bool(strict),
         "unprotected": bool(unprotected),
     }

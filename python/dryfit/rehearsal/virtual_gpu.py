@@ -14,12 +14,13 @@ Callback = ctypes.CFUNCTYPE(None)
 Gap = ctypes.c_size_t * 2
 
 
-def _function(name: str, *parameters: Any) -> Callable[..., int]:
+def _function(name: str, *parameters: Any, returns: Any = ctypes.c_int) -> Callable[..., int]:
     if not IS_LOADED:
         return lambda *_: 0
     function: Any = getattr(_library, f"dryfit_{name}")
     # Undeclared, bytes and small integers pass just as well, and sooner.
     function.argtypes = parameters or None
+    function.restype = returns
     declared: Callable[..., int] = function
     return declared
 
@@ -35,6 +36,17 @@ set_level = _function("set_level")
 first_gap = _function("first_gap", _size, _size, Gap)
 claim = _function("claim", _size, _size, _size)
 zero = _function("zero", _size, _size)
+births = _function("births", returns=ctypes.c_uint64)
+"""How many blocks PyTorch's allocator has handed out."""
+_blocks = _function("blocks", ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_void_p, _size, returns=_size)
+
+
+def blocks(device: int, first: int, end: int = 1 << 63) -> list[tuple[int, int]]:
+    """The birth and size of each live block that was born in that range, oldest first."""
+    room = _blocks(device, first, end, None, 0)
+    words = (ctypes.c_uint64 * (2 * room))()
+    count = min(_blocks(device, first, end, words, room), room)
+    return list(zip(words[: 2 * count : 2], words[1 : 2 * count : 2], strict=True))
 
 
 def record(kind: str, content: object = None) -> None:

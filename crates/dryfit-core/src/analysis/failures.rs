@@ -1,6 +1,8 @@
 //! A process's `OutOfMemoryError`s, and whether it got over them.
 
-use dryfit_trace::Phase;
+use dryfit_trace::{Phase, Suspect};
+
+use super::Leak;
 
 /// A script that has failed this often in a row is skipping every batch, not searching for a size.
 const HOPELESS_RUN: u32 = 100;
@@ -16,6 +18,11 @@ pub struct Failure {
     pub device: u8,
     pub requested: Option<u64>,
     pub allocated: u64,
+    /// Free, but in segments that couldn't be given back, or held by other processes.
+    pub stranded: u64,
+    /// The growth that filled the card, if that is what happened.
+    pub leak: Option<Leak>,
+    pub suspect: Option<Suspect>,
     pub site: Option<u32>,
     /// Whether a model was being built, moved, run or updated.
     pub in_model: bool,
@@ -49,6 +56,12 @@ impl Failures {
         {
             self.outstanding = Some(last.clone());
         }
+    }
+
+    pub fn suspect(&mut self, suspect: Suspect) {
+        let latest = self.count.wrapping_sub(1);
+        let failures = self.last.iter_mut().chain(&mut self.outstanding);
+        failures.filter(|failure| failure.ordinal == latest).for_each(|failure| failure.suspect = Some(suspect.clone()));
     }
 
     pub fn forward_ended(&mut self, only_runs_forward: bool) {

@@ -7,6 +7,15 @@ const STEADY_MARKS: usize = 4;
 /// Batches of random sizes rise this many times in a row once in 40,320.
 const RISING_MARKS: usize = 8;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Leak {
+    pub bytes_each: u64,
+    /// "step" or "evaluation batch".
+    pub unit: &'static str,
+    /// About how much it has taken so far.
+    pub total_bytes: u64,
+}
+
 /// Allocated bytes at the same point of the latest repetitions.
 #[derive(Default)]
 pub struct Growth(VecDeque<u64>);

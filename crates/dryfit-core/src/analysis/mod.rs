@@ -5,8 +5,9 @@ mod failures;
 mod growth;
 mod process;
 mod segments;
+mod skips;
 
 pub use device::{Device, Holding};
 pub use failures::Failure;
-pub use growth::Growth;
+pub use growth::Leak;
 pub use process::Process;

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use dryfit_trace::{Category, Event, Note, Phase, Site};
+use dryfit_trace::{Category, Event, Note, Phase, Probed, Site, Skip};
 
 use super::device::{Device, Origin, PendingOrigin};
 use super::failures::{Failure, Failures};
-use super::growth::Growth;
+use super::growth::{Growth, Leak};
+use super::skips::Skips;
 
 pub struct Crash {
     pub error: String,
@@ -21,7 +22,10 @@ pub struct Process {
     /// Absent if the hooks never saw CUDA start.
     pub rank: Option<u32>,
     pub phase: Phase,
+    /// Those that the real run would have finished, skipped ones too.
     pub steps: u64,
+    pub skips: Skips,
+    pub probed: Vec<Probed>,
     pub batches: u64,
     pub forward_passes: u64,
     pub backward_passes: u64,
@@ -35,8 +39,8 @@ pub struct Process {
     pub crash: Option<Crash>,
     pub finished: bool,
     pub exited: bool,
-    pub step_growth: Growth,
-    pub evaluation_growth: Growth,
+    step_growth: Growth,
+    evaluation_growth: Growth,
     /// If set, peaks are those of this step alone.
     only_step: Option<u64>,
     pending: HashMap<u32, PendingOrigin>,
@@ -55,8 +59,22 @@ impl Process {
         self.devices.entry(index).or_default()
     }
 
-    fn allocated(&self) -> u64 {
-        self.devices.values().map(|device| device.allocated).sum()
+    /// Without the ballast of skipped steps.
+    fn allocated_by_the_script(&self) -> u64 {
+        self.devices.values().map(|device| device.allocated).sum::<u64>().saturating_sub(self.skips.carried_bytes)
+    }
+
+    /// Memory that is rising now, in evaluation and then in training.
+    pub fn leaks(&self) -> impl Iterator<Item = Leak> {
+        let loops = [
+            (&self.evaluation_growth, self.forward_passes, "evaluation batch", false),
+            (&self.step_growth, self.steps, "step", true),
+        ];
+        loops.into_iter().filter_map(|(growth, count, unit, trains)| {
+            let carried = self.skips.carried_rate().filter(|(_, in_steps)| *in_steps == trains);
+            let bytes_each = growth.rate().or(carried.map(|(rate, _)| rate))?;
+            Some(Leak { bytes_each, unit, total_bytes: bytes_each.saturating_mul(count) })
+        })
     }
 
     pub fn receive(&mut self, event: Event) {
@@ -86,13 +104,19 @@ impl Process {
                 }
             }
             Event::OutOfMemory { device, requested } => {
-                let (requested, allocated) = (Some(requested), self.device(device).allocated);
+                let card = self.device(device);
+                let allocated = card.allocated;
+                let stranded = (card.segments.pinned_bytes() + card.shared).saturating_sub(allocated);
+                // A list of losses grows too, but is not why a long batch fails.
+                let leak = self.leaks().find(|leak| leak.total_bytes >= (allocated + requested) / 10);
                 self.failures.add(Failure {
                     step,
                     phase,
                     device,
-                    requested,
+                    requested: Some(requested),
                     allocated,
+                    stranded,
+                    leak,
                     ..Failure::default()
                 });
             }
@@ -105,6 +129,11 @@ impl Process {
                 self.crash = Some(Crash { error, out_of_memory });
             }
             Event::Step => self.end_step(),
+            Event::LookingAhead => self.skips.have_begun = true,
+            Event::Reading(reading) => self.skips.read(reading),
+            Event::Skipped(skip) => self.skip(skip),
+            Event::Suspect(suspect) => self.failures.suspect(*suspect),
+            Event::Probed(probed) => self.probed.push(probed),
             Event::ForwardEnded => self.end_forward(),
             Event::BackwardEnded => {
                 self.backward_passes += 1;
@@ -138,8 +167,21 @@ impl Process {
     fn end_step(&mut self) {
         self.steps += 1;
         self.failures.step_ended();
-        self.step_growth.mark(self.allocated());
+        self.step_growth.mark(self.allocated_by_the_script());
         self.evaluation_growth = Growth::default();
+        self.begin_step();
+    }
+
+    fn skip(&mut self, skip: Skip) {
+        self.steps += skip.steps;
+        self.forward_passes += skip.turns;
+        if skip.steps > 0 {
+            self.begin_step();
+        }
+        self.skips.add(skip);
+    }
+
+    fn begin_step(&mut self) {
         if self.only_step == Some(self.steps + 1) {
             self.devices.values_mut().for_each(|device| device.restart_peak(self.steps + 1, Phase::Other));
         }
@@ -149,7 +191,7 @@ impl Process {
         self.forward_passes += 1;
         self.failures.forward_ended(!self.has_optimizer && self.backward_passes == 0);
         if self.phase == Phase::Evaluation {
-            self.evaluation_growth.mark(self.allocated());
+            self.evaluation_growth.mark(self.allocated_by_the_script());
         }
     }
 

@@ -7,6 +7,7 @@ mod caches;
 mod command;
 mod environment;
 mod folder;
+mod progress;
 mod run;
 mod stopping;
 pub mod supervisor;
@@ -14,8 +15,9 @@ pub mod supervisor;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use dryfit_trace::{MAX_DEVICES, Machine};
+use dryfit_trace::{MAX_DEVICES, Machine, Plan};
 
+use crate::findings::long_sample;
 use crate::report::{Gpu, Report};
 use crate::verdict::{self, End, Judgement, Observation};
 use crate::{Error, cards, size};
@@ -30,6 +32,8 @@ pub struct Request {
     pub gpus: usize,
     pub memory: Option<String>,
     pub length: Length,
+    /// Look-ahead's time limit, in seconds.
+    pub time_limit: Option<f64>,
     pub strict: bool,
     pub unprotected: bool,
 }
@@ -48,6 +52,8 @@ pub struct Installation {
 pub trait Watcher {
     fn is_interrupted(&mut self) -> bool;
     fn progress(&mut self, message: &str);
+    /// A line that the next one replaces, several times a second. An empty one clears it.
+    fn status(&mut self, line: &str);
 }
 
 fn virtual_machine(request: &Request) -> Result<(Gpu, Machine), Error> {
@@ -83,33 +89,51 @@ pub fn rehearse(
     watcher: &mut dyn Watcher,
 ) -> Result<Report, Error> {
     let (gpu, machine) = virtual_machine(request)?;
-    let first = Run {
+    let looks_ahead = request.length == Length::Default;
+    let mut first = Run {
         installation,
         command: command::resolve(&request.command, &installation.python)?,
         machine,
         length: request.length,
+        plan: Plan { reads_on: looks_ahead, may_skip: looks_ahead, seconds: request.time_limit, ..Plan::default() },
         unprotected: request.unprotected,
         seed: fastrand::u32(..),
         replayed_step: None,
     };
-    let seen = first.observe(watcher)?;
-    let replay = replay_failure(first, &seen, watcher)?;
-    Ok(verdict::report(gpu, &seen, replay.as_ref(), request.strict))
+    let mut seen = first.observe(watcher)?;
+    let derailment = seen.derailment().map(String::from);
+    if derailment.is_some() {
+        watcher.progress("that failure may come from skipping steps; starting again, and running each one");
+        first.plan.may_skip = false;
+        seen = first.observe(watcher)?;
+    }
+    let replay = replay_failure(first, &gpu, &seen, watcher)?;
+    let mut report = verdict::report(gpu, &seen, replay.as_ref(), request.strict);
+    if let Some(error) = derailment.filter(|_| report.reason.is_none() && !report.ran_to_its_end) {
+        report.caveats.insert(0, format!(
+            "No steps were skipped, since the script failed when they were: {error}. It may fail so in a real run too."
+        ));
+    }
+    Ok(report)
 }
 
 /// Runs the script again, silently, letting the allocation that failed succeed.
 fn replay_failure(
     mut run: Run,
+    gpu: &Gpu,
     seen: &Observation,
     watcher: &mut dyn Watcher,
 ) -> Result<Option<Observation>, Error> {
     let Judgement::OutOfMemory(process, failure) = verdict::judge(seen, false) else { return Ok(None) };
     let Some(requested) = failure.requested else { return Ok(None) };
-    if verdict::fatal_leak(process, failure).is_some() || seen.end == End::Interrupted {
+    let probes = long_sample::probes(gpu, failure);
+    if (failure.leak.is_some() && probes.is_none()) || seen.end == End::Interrupted {
         return Ok(None);
     }
     watcher.progress("out of memory; running once more, silently, to measure what that step needs");
     run.length = Length::Steps(failure.step);
+    let skips = process.skips.all.clone();
+    run.plan = Plan { reads_on: false, may_skip: !skips.is_empty(), seconds: None, skips, probes };
     run.replayed_step = Some(failure.step);
     run.machine.unlimited_after_failures = Some(failure.ordinal);
     let replay = run.observe(watcher)?;

@@ -5,18 +5,19 @@ use std::io;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use dryfit_trace::{Machine, Reader};
+use dryfit_trace::{Machine, Plan, Reader};
 
 use super::caches::Caches;
 use super::folder::RunFolder;
 use super::stopping::{Length, Stopper};
 use super::supervisor::{Orders, Outcome};
-use super::{Installation, Watcher, environment};
+use super::{Installation, Watcher, environment, progress};
 use crate::analysis::Process;
 use crate::verdict::{End, Observation};
-use crate::{Error, size};
+use crate::Error;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const STATUS_INTERVAL: Duration = Duration::from_millis(200);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Run<'a> {
@@ -24,6 +25,7 @@ pub struct Run<'a> {
     pub command: Vec<OsString>,
     pub machine: Machine,
     pub length: Length,
+    pub plan: Plan,
     pub unprotected: bool,
     pub seed: u32,
     /// Set for a silent replay, which measures this step alone.
@@ -75,6 +77,7 @@ impl Run<'_> {
 
     fn write_orders(&self, folder: &RunFolder, caches: &Caches) -> io::Result<()> {
         self.machine.save(&folder.trace())?;
+        self.plan.save(&folder.trace())?;
         let orders = Orders {
             command: self.command.clone(),
             environment: environment::of(self, folder),
@@ -111,8 +114,8 @@ impl Run<'_> {
             })
         };
         let mut processes = Vec::new();
-        let mut stopper = Stopper::new(self.length, self.replayed_step.is_some());
-        let (start, mut next_progress) = (Instant::now(), PROGRESS_INTERVAL);
+        let mut stopper = Stopper::new(self.length, self.replayed_step.is_some(), &self.plan);
+        let (start, mut next_progress, mut next_status) = (Instant::now(), PROGRESS_INTERVAL, Duration::ZERO);
         let stop = loop {
             let has_ended = supervisor.0.try_wait()?.is_some();
             // Ctrl-C reaches the script too, and its end must not pass for a crash.
@@ -124,27 +127,28 @@ impl Run<'_> {
             if has_ended || stop.is_some() {
                 break stop;
             }
-            if start.elapsed() >= next_progress {
-                next_progress = start.elapsed() + PROGRESS_INTERVAL;
-                watcher.progress(&self.progress(&processes, start.elapsed()));
+            let now = start.elapsed();
+            if now >= next_status {
+                next_status = now + STATUS_INTERVAL;
+                // The script prints nothing during a skip, so the line is ours to draw on.
+                let is_reading = processes.iter().any(|process| process.skips.reading.is_some());
+                watcher.status(&if is_reading { self.progress(&processes, now) } else { String::new() });
+            }
+            if now >= next_progress {
+                next_progress = now + PROGRESS_INTERVAL;
+                watcher.progress(&self.progress(&processes, now));
             }
             std::thread::sleep(POLL_INTERVAL);
         };
+        watcher.status("");
         drop(supervisor);
         read(&mut processes)?;
         Ok((processes, stop))
     }
 
     fn progress(&self, processes: &[Process], elapsed: Duration) -> String {
-        let seconds = elapsed.as_secs();
-        let Some(peak) =
-            processes.iter().filter_map(|process| Some(process.fullest()?.1.peak.allocated)).max()
-        else {
-            return format!("{seconds} s, waiting for the script to use the GPU");
-        };
-        let steps = processes.iter().map(|process| process.steps).max().unwrap_or(0);
-        let goal = self.length.steps().map(|goal| format!(" of {goal}")).unwrap_or_default();
+        let goal = self.length.steps().filter(|_| !self.plan.reads_on);
         let run = if self.replayed_step.is_some() { "second run, " } else { "" };
-        format!("{run}{seconds} s, in step {}{goal}, peak {} so far", steps + 1, size::show(peak))
+        format!("{run}{}", progress::of(processes, elapsed, goal))
     }
 }

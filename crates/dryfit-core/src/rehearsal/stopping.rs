@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use dryfit_trace::Note;
+use dryfit_trace::{Note, Plan};
 
 use crate::analysis::Process;
 use crate::verdict::End;
@@ -16,6 +16,8 @@ const DEFAULT_STEPS: u64 = 5;
 
 /// How long other ranks, or whatever follows the last step, may take.
 const GRACE: Duration = Duration::from_secs(20);
+/// Under look-ahead, how long a script with a DataLoader may go without a batch.
+const LOADER_GRACE: Duration = Duration::from_secs(120);
 /// How long the GPU may be used without a step: when it only runs forward, ...
 const FORWARD_PATIENCE: Duration = Duration::from_secs(30);
 /// ... when it is accumulating gradients, ...
@@ -46,7 +48,10 @@ impl Length {
 pub struct Stopper {
     length: Length,
     is_replay: bool,
+    reads_on: bool,
+    has_probes: bool,
     steps: u64,
+    batches: u64,
     allocations: u64,
     backward_passes_at_step: u64,
     last_look: Duration,
@@ -56,8 +61,8 @@ pub struct Stopper {
 }
 
 impl Stopper {
-    pub fn new(length: Length, is_replay: bool) -> Self {
-        Self { length, is_replay, ..Self::default() }
+    pub fn new(length: Length, is_replay: bool, plan: &Plan) -> Self {
+        Self { length, is_replay, reads_on: plan.reads_on, has_probes: plan.probes.is_some(), ..Self::default() }
     }
 
     /// Looks at the processes `now`, counted from the start, and says why to stop if it is time to.
@@ -74,9 +79,14 @@ impl Stopper {
             (self.since_step, self.busy_since_step) = (Duration::ZERO, Duration::ZERO);
             self.backward_passes_at_step = backward_passes;
         }
+        // Look-ahead keeps its own time, for as long as batches come.
+        let batches = total(|process| process.batches + process.skips.news);
+        if std::mem::replace(&mut self.batches, batches) != batches && self.reads_on && self.steps > 0 {
+            (self.since_step, self.busy_since_step) = (Duration::ZERO, Duration::ZERO);
+        }
 
         let mut notes = processes.iter().flat_map(|process| &process.notes);
-        if notes.any(|(note, _)| matches!(note, Note::Setup(_) | Note::Fault(_))) {
+        if notes.any(|(note, _)| matches!(note, Note::Setup(_) | Note::Fault(_) | Note::Derailed(_))) {
             return Some(End::Enough);
         }
         let wanted = self.length.steps()?;
@@ -89,10 +99,11 @@ impl Stopper {
                 .filter(|process| !process.exited && (process.allocations > 0 || process.steps > 0))
         };
         // A replay has no use for what follows its step.
-        let is_done = |process: &Process| process.finished || (self.is_replay && process.steps >= wanted);
+        let is_done = |process: &Process| process.finished || (self.is_replay && !self.has_probes && process.steps >= wanted);
         let all_done =
             running().any(is_done) && running().all(|process| is_done(process) || !process.has_optimizer);
-        if all_done || (running().any(|process| process.steps >= wanted) && self.since_step > GRACE) {
+        let grace = if self.reads_on && self.batches > 0 { LOADER_GRACE } else { GRACE };
+        if all_done || (running().any(|process| process.steps >= wanted) && self.since_step > grace) {
             return Some(End::Enough);
         }
         let patience = self.patience(processes, backward_passes - self.backward_passes_at_step, wanted)?;
@@ -116,7 +127,7 @@ mod tests {
 
     /// The second at which a rehearsal is stopped, if `tick` is all that happens each second.
     fn stopped_at(length: Length, tick: impl Fn(&mut [Process; 2], u64)) -> Option<(u64, End)> {
-        let mut stopper = Stopper::new(length, false);
+        let mut stopper = Stopper::new(length, false, &Plan::default());
         let mut processes = [Process::new(None), Process::new(None)];
         (1..1000).find_map(|second| {
             tick(&mut processes, second);

@@ -5,6 +5,8 @@ mod terminal;
 use dryfit_trace::Phase;
 use serde::Serialize;
 
+use crate::findings::Finding;
+
 pub use terminal::{Style, printable};
 
 pub const SCHEMA: u32 = 1;
@@ -27,7 +29,7 @@ pub struct Report {
     pub host_peak_bytes: Option<u64>,
     pub oom: Option<OutOfMemory>,
     pub breakdown: Option<Breakdown>,
-    pub findings: Vec<serde_json::Value>,
+    pub findings: Vec<Finding>,
     pub fixes: Vec<serde_json::Value>,
     pub coverage: Coverage,
     pub caveats: Vec<String>,
@@ -133,8 +135,11 @@ pub struct LineShare {
 #[derive(Debug, Serialize)]
 pub struct Coverage {
     pub steps_run: u64,
+    pub steps_skipped: u64,
     pub batches_seen: u64,
     pub complete: bool,
+    /// What the rehearsal stopped short of, as noun phrases.
+    pub unseen: Vec<String>,
 }
 
 impl Report {
@@ -162,5 +167,10 @@ pub fn place(file: &str, line: u32) -> String {
 
 /// "1 step", "2 steps".
 pub fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
+    format!("{} {}", grouped(count), if count == 1 { one } else { many })
+}
+
+/// "150,000".
+pub fn grouped(count: u64) -> String {
+    if count < 1000 { count.to_string() } else { format!("{},{:03}", grouped(count / 1000), count % 1000) }
 }

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Read};
 
 use dryfit_trace::Phase;
 
-use super::{Basis, Breakdown, OutOfMemory, Report, Verdict, counted, place};
+use super::{Basis, Breakdown, OutOfMemory, Report, Verdict, counted, grouped, place};
 use crate::size::show;
 
 const WIDTH: usize = 100;
@@ -95,6 +95,11 @@ impl Report {
             self.write_failure(&mut page, oom);
         }
         self.write_peaks(&mut page);
+        for finding in &self.findings {
+            page.line("");
+            page.labelled("cause", &finding.message);
+            page.labelled("advice", &finding.advice);
+        }
         if let Some(breakdown) = self.breakdown.as_ref().filter(|_| self.verdict != Verdict::Unknown) {
             write_breakdown(&mut page, breakdown);
         }
@@ -127,7 +132,8 @@ impl Report {
         };
         let request =
             oom.requested_bytes.map(|bytes| format!(", asking for {}", show(bytes))).unwrap_or_default();
-        page.labelled("fails in", &format!("{}{device}{request}", moment(oom.step, oom.phase)));
+        let about = if oom.extrapolated { "about " } else { "" };
+        page.labelled("fails in", &format!("{about}{}{device}{request}", moment(oom.step, oom.phase)));
         if let (Some(file), Some(line)) = (&oom.file, oom.line) {
             page.rows("at", [quoted_place(file, line)]);
         }
@@ -170,22 +176,24 @@ impl Report {
     }
 
     fn write_coverage(&self, page: &mut Page) {
-        let steps = counted(self.coverage.steps_run, "optimizer step", "optimizer steps");
-        let batches = counted(self.coverage.batches_seen, "batch", "batches");
-        let extent = match (self.coverage.complete, self.verdict) {
-            (true, _) => {
-                if self.ran_to_its_end {
-                    ", to the script's end"
-                } else {
-                    ", a whole epoch and its evaluation"
-                }
-            }
-            (false, Verdict::Fits) => {
+        let coverage = &self.coverage;
+        let mut steps = counted(coverage.steps_run, "optimizer step", "optimizer steps");
+        if coverage.steps_skipped > 0 {
+            steps += &format!(" run and {} skipped", grouped(coverage.steps_skipped));
+        }
+        let batches = counted(coverage.batches_seen, "batch", "batches");
+        let extent = match (coverage.complete, self.verdict) {
+            (true, _) if self.ran_to_its_end => ", to the script's end",
+            (true, _) => ", a whole epoch with any evaluation",
+            (false, Verdict::Fits) if coverage.unseen.is_empty() => {
                 "; not what follows, such as longer batches or evaluation (--all runs it)"
             }
             (false, _) => "",
         };
         page.labelled("covered", &format!("{steps}, {batches}{extent}"));
+        if !coverage.unseen.is_empty() {
+            page.labelled("not seen", &format!("{}. --all runs everything.", coverage.unseen.join("; ")));
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use dryfit_trace::Note;
 
-use super::{End, Judgement, Observation, fatal_leak};
-use crate::analysis::{Growth, Process};
+use super::{End, Judgement, Observation, coverage};
+use crate::analysis::Process;
 use crate::report::{Report, counted, place};
 use crate::size::show;
 
@@ -12,11 +12,12 @@ const MAX_PLACES: usize = 4;
 pub fn of(seen: &Observation, judgement: &Judgement, report: &Report) -> Vec<String> {
     let mut caveats = Vec::new();
     match judgement {
-        Judgement::OutOfMemory(process, failure) => {
-            if let Some((rate, unit)) = fatal_leak(process, failure) {
+        Judgement::OutOfMemory(_, failure) => {
+            if let Some(leak) = failure.leak {
                 caveats.push(format!(
-                    "Memory grew by {} per {unit}, so what it needs depends on how many follow.",
-                    show(rate)
+                    "Memory grew by {} per {}, so what it needs depends on how many follow.",
+                    show(leak.bytes_each),
+                    leak.unit
                 ));
             } else if report.needed_bytes.is_none() {
                 let least = show(failure.allocated + failure.requested.unwrap_or(0));
@@ -28,12 +29,10 @@ pub fn of(seen: &Observation, judgement: &Judgement, report: &Report) -> Vec<Str
         _ => caveats.extend(seen.processes.iter().find_map(survived_failures)),
     }
     if let Some(headroom) = report.headroom_bytes.filter(|_| !report.ran_to_its_end) {
-        caveats
-            .extend(seen.processes.iter().find_map(|process| leak(&process.step_growth, "step", headroom)));
-        caveats.extend(
-            seen.processes.iter().find_map(|process| leak(&process.evaluation_growth, "batch", headroom)),
-        );
+        caveats.extend(seen.processes.iter().find_map(|process| leak(process, headroom)));
     }
+    caveats.extend(coverage::close_call(seen, report));
+    caveats.extend(coverage::unseeded(seen, judgement));
     if let (End::Stalled(seconds), Judgement::Fits) = (seen.end, judgement) {
         caveats.push(format!(
             "It was stopped after {seconds} s on the GPU with no optimizer step. --all runs on."
@@ -71,12 +70,13 @@ fn survived_failures(process: &Process) -> Option<String> {
     Some(format!("It ran out of memory {times}{}, and carried on.", at.unwrap_or_default()))
 }
 
-fn leak(growth: &Growth, unit: &str, headroom: u64) -> Option<String> {
-    let rate = growth.rate()?;
+fn leak(process: &Process, headroom: u64) -> Option<String> {
+    let leak = process.leaks().max_by_key(|leak| leak.bytes_each)?;
     Some(format!(
-        "Memory grew by {} with each {unit}. If that goes on, the card is full after about {} more.",
-        show(rate),
-        headroom / rate
+        "Memory grew by {} with each {}. If that goes on, the card is full after about {} more.",
+        show(leak.bytes_each),
+        leak.unit,
+        headroom / leak.bytes_each.max(1)
     ))
 }
 

@@ -2,6 +2,7 @@
 
 mod breakdown;
 mod caveats;
+mod coverage;
 mod judgement;
 #[cfg(test)]
 mod tests;
@@ -9,7 +10,8 @@ mod tests;
 use dryfit_trace::Note;
 
 use crate::analysis::{Device, Failure, Process};
-use crate::report::{self, Basis, Coverage, DevicePeaks, Gpu, OutOfMemory, Report, Verdict};
+use crate::findings::long_sample;
+use crate::report::{self, Basis, DevicePeaks, Gpu, OutOfMemory, Report, Verdict};
 
 pub use judgement::{Judgement, judge};
 
@@ -42,7 +44,17 @@ impl Observation {
 
     fn is_complete(&self) -> bool {
         let saw_an_epoch = self.processes.iter().any(|process| process.has_seen_an_epoch);
-        self.end == End::Exited(0) || (self.end == End::Enough && saw_an_epoch)
+        let has_read_all = self.most(|process| process.skips.batches_unread) == 0;
+        has_read_all && (self.end == End::Exited(0) || (self.end == End::Enough && saw_an_epoch))
+    }
+
+    /// Why this run can't be trusted to have skipped harmlessly, if so.
+    pub fn derailment(&self) -> Option<&str> {
+        let failed = self.notes().find_map(|note| if let Note::Derailed(why) = note { Some(why) } else { None });
+        let crashed = self.processes.iter().filter(|process| process.skips.have_begun).find_map(|process| {
+            process.crash.as_ref().filter(|crash| !crash.out_of_memory).map(|crash| &crash.error)
+        });
+        failed.or(crashed).filter(|_| self.end != End::Interrupted).map(String::as_str)
     }
 
     fn most(&self, count: impl Fn(&Process) -> u64) -> u64 {
@@ -61,7 +73,7 @@ impl Observation {
         let devices = ranks.filter_map(|replayed| Some((replayed, replayed.devices.get(&failure.device)?)));
         let (replayed, device) = devices.max_by_key(|(_, device)| device.peak.allocated)?;
         let got_through =
-            replayed.steps >= failure.step || matches!(self.end, End::Exited(0) | End::Stalled(_));
+            replayed.steps >= failure.step || !replayed.probed.is_empty() || matches!(self.end, End::Exited(0) | End::Stalled(_));
         // Blocks are split differently when nothing is refused, so allow the figure a little play.
         let least = (failure.allocated + failure.requested?) / 100 * 98;
         let failed_again = replayed.failures.count > failure.ordinal;
@@ -81,18 +93,6 @@ fn device_peaks(seen: &Observation, index: usize) -> DevicePeaks {
         index,
         peak_allocated_bytes: devices().map(|device| device.peak.allocated).max().unwrap_or(0),
         peak_reserved_bytes: devices().map(|device| device.peak_reserved).max().unwrap_or(0),
-    }
-}
-
-fn coverage(seen: &Observation, judgement: &Judgement) -> Coverage {
-    let passes = |process: &Process| {
-        if process.backward_passes > 0 { process.backward_passes } else { process.forward_passes }
-    };
-    Coverage {
-        steps_run: seen.most(|process| process.steps),
-        batches_seen: seen
-            .most(|process| if process.batches > 0 { process.batches } else { passes(process) }),
-        complete: seen.is_complete() && !matches!(judgement, Judgement::OutOfMemory(..)),
     }
 }
 
@@ -116,7 +116,7 @@ pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict
         breakdown: fullest.map(|(process, device)| breakdown::of(process, device, Basis::Peak)),
         findings: Vec::new(),
         fixes: Vec::new(),
-        coverage: coverage(seen, &judgement),
+        coverage: coverage::of(seen, &judgement),
         caveats: Vec::new(),
         blame: report::Blame::Script,
         ran_to_its_end: seen.end == End::Exited(0),
@@ -148,23 +148,15 @@ fn describe_failure(report: &mut Report, process: &Process, failure: &Failure, r
         requested_bytes: failure.requested,
         file: site.and_then(|site| site.file.clone()),
         line: site.and_then(|site| site.line),
-        extrapolated: false,
+        extrapolated: failure.leak.is_some() && process.skips.carried_bytes > 0,
     });
-    if let Some((replayed, device)) = replay.and_then(|replay| replay.needed(process, failure)) {
+    let measured = replay.and_then(|replay| replay.needed(process, failure));
+    let (replayed, needed) = measured.map(|(replayed, device)| (replayed, device.peak.allocated)).unzip();
+    report.findings.extend(long_sample::find(&report.gpu, process, failure, replayed, needed));
+    if let Some((replayed, device)) = measured.filter(|_| failure.leak.is_none()) {
         let error = error_bytes(&report.gpu);
         report.needed_bytes = Some(device.peak.allocated);
         report.tight = Some(device.peak_pinned.abs_diff(report.gpu.usable_bytes()) < error);
         report.breakdown = Some(breakdown::of(replayed, device, Basis::Needed));
     }
-}
-
-/// The bytes kept per step or per evaluation batch, if that growth is what filled the card.
-pub fn fatal_leak(process: &Process, failure: &Failure) -> Option<(u64, &'static str)> {
-    let per_step = process.step_growth.rate().map(|rate| (rate, process.steps, "step"));
-    let per_pass =
-        process.evaluation_growth.rate().map(|rate| (rate, process.forward_passes, "evaluation batch"));
-    let mut growths = per_pass.into_iter().chain(per_step);
-    // A list of losses grows too, but is not why a long batch fails.
-    let share = (failure.allocated + failure.requested?) / 10;
-    growths.find(|(rate, count, _)| rate.saturating_mul(*count) >= share).map(|(rate, _, unit)| (rate, unit))
 }

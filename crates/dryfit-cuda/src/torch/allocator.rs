@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dryfit_trace::{Event, MAX_DEVICES};
 
-use super::attribution;
+use super::{ages, attribution};
 use crate::boundary::exports::guarded;
 use crate::boundary::linker;
 use crate::gpu::knowledge::Level;
@@ -53,6 +53,7 @@ fn on_allocated(device: u8, address: usize, bytes: usize, totals: [usize; 2]) {
 }
 
 fn on_freed(device: u8, address: usize, bytes: usize) {
+    ages::freed(address);
     memory::set_level(&(address..address + bytes).into(), Level::Blank);
     recorder::record_buffered(&Event::Freed { device, address: address as u64 });
 }
@@ -80,7 +81,10 @@ listen! {
     "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
     fn report_memory_usage(address: usize, change: i64, allocated: usize, reserved: usize, device: Device) {
         match device.card() {
-            Some(card) if change > 0 => on_allocated(card, address, change as usize, [allocated, reserved]),
+            Some(card) if change > 0 => {
+                ages::born(device.index, address, change as u64);
+                on_allocated(card, address, change as usize, [allocated, reserved]);
+            }
             Some(card) => on_freed(card, address, change.unsigned_abs() as usize),
             None => {}
         }

@@ -1,5 +1,6 @@
 //! What PyTorch's allocator and dryfit's Python hooks call.
 
+mod ages;
 mod allocator;
 mod attribution;
 mod hooks;

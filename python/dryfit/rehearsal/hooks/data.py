@@ -12,12 +12,12 @@ class Data:
         self._exhausted: set[int] = set()
         self._has_evaluated_an_epoch = False
 
-    def on_batch(self, dataset: object) -> None:
-        self._latest = id(dataset)
+    def on_batch(self, dataset: int) -> None:
+        self._latest = dataset
         virtual_gpu.record("batch")
 
-    def on_exhausted(self, dataset: object) -> None:
-        self._exhausted.add(id(dataset))
+    def on_exhausted(self, dataset: int) -> None:
+        self._exhausted.add(dataset)
 
     def on_backward(self) -> None:
         self._training = self._latest
@@ -32,8 +32,8 @@ class Data:
             self._exhausted.clear()
             virtual_gpu.record("epoch_evaluated")
 
-    def feeds_training(self, dataset: object) -> bool:
-        return id(dataset) == self._training
+    def feeds_training(self, dataset: int) -> bool:
+        return dataset == self._training
 
     def is_held_out(self) -> bool:
         """Whether the latest batch is known to come from another set than training's."""

@@ -16,13 +16,18 @@ def report(error: Exception) -> None:
 
 
 def contained(hook: Callable[P, None]) -> Callable[P, None]:
-    """An exception in `hook` ends the rehearsal as dryfit's fault. The script can't catch it."""
+    """An exception in `hook` ends the rehearsal as dryfit's fault. The script can't catch it.
+
+    Running out of memory is the script's own failure, even where it is look-ahead's ballast that does.
+    """
 
     @functools.wraps(hook)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
             hook(*args, **kwargs)
         except Exception as error:
+            if type(error).__name__ == "OutOfMemoryError":
+                raise
             report(error)
 
     return guarded

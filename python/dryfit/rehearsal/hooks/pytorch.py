@@ -88,3 +88,4 @@ def _on_out_of_memory(*_: int) -> None:
     # The second is for a model that is being built or moved.
     in_model = training.loop.is_in_model() or sites.is_called_from(_MODULE_CODE)
     virtual_gpu.record("blamed", {"site": sites.current(), "in_model": in_model})
+    training.loop.guide.on_failure(is_evaluating=training.loop.phase == "evaluation")

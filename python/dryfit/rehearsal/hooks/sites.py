@@ -10,6 +10,7 @@ from dryfit.rehearsal import virtual_gpu
 Place = tuple[str, int]
 
 _DRYFIT = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_HOOKS = tuple(f"{_DRYFIT}{folder}{os.sep}" for folder in ("rehearsal", "_torch_private"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -34,6 +35,10 @@ _numbering = threading.RLock()
 
 def is_ours(file: str) -> bool:
     return file.startswith(_DRYFIT)
+
+
+def is_hook(file: str) -> bool:
+    return file.startswith(_HOOKS)
 
 
 def is_users(file: str) -> bool:

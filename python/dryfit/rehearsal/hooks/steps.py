@@ -34,6 +34,9 @@ class Steps:
         self.done += 1
         return True
 
+    def skip(self, steps: int) -> None:
+        self.done += steps
+
     def would_pass_the_last(self, optimizer: object) -> bool:
         return self._wanted is not None and self.done >= self._wanted and self._leads(optimizer)
 

@@ -13,12 +13,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from dryfit._torch_private.loop import around_backward, is_inside_another_step, on_batch
+from dryfit._torch_private.loop import around_backward, is_inside_another_step
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks import faults, labels, sites
 from dryfit.rehearsal.hooks.data import Data
 from dryfit.rehearsal.hooks.process import wait_to_be_ended
 from dryfit.rehearsal.hooks.steps import Steps
+from dryfit.rehearsal.lookahead.guide import Guide
 
 BETWEEN_PASSES = ("setup", "other")
 
@@ -35,6 +36,7 @@ class Loop:
         self._in_step = False
         self._has_searched = False
         self.data = Data()
+        self.guide = Guide(self.on_batch, self.data.on_exhausted, self._steps.skip)
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._has_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -49,7 +51,7 @@ class Loop:
     def _stop_if_done(self) -> None:
         """Called as a step begins, so that whatever follows the last one has run."""
         self.data.on_training()
-        if self._steps.are_done():
+        if self._steps.are_done() and self.guide.is_done():
             _finish()
 
     @faults.contained
@@ -59,8 +61,8 @@ class Loop:
             labels.find_models()
 
     @faults.contained
-    def on_batch(self, dataset: object) -> None:
-        if self.data.feeds_training(dataset) and threading.current_thread() is threading.main_thread():
+    def on_batch(self, dataset: int) -> None:
+        if self.data.feeds_training(dataset) and _is_main_thread():
             self._stop_if_done()
             if self.phase == "evaluation":
                 self.enter("other")
@@ -84,6 +86,8 @@ class Loop:
         # After an exception, this hook is called with no output.
         if not running and not self._in_backward and output is not None:
             virtual_gpu.record("forward_ended")
+            if self.phase == "evaluation" and _is_main_thread():
+                self.guide.after_evaluating()
 
     def _name(self, module: nn.Module, prefix: str) -> None:
         for name, part in module.named_modules(prefix=prefix + type(module).__name__):
@@ -93,6 +97,7 @@ class Loop:
         phase = self._phase_of(model)
         if phase == "forward" and torch.is_grad_enabled() and _is_trainable(model):
             self._stop_if_done()
+        self.guide.before_model()
         self.find_models_once()
         if model not in labels.models:
             labels.models.add(model)
@@ -139,6 +144,7 @@ class Loop:
         self.turn += 1
         labels.label_gradients()
         virtual_gpu.record("backward_ended")
+        self.guide.after_backward()
 
     @faults.contained
     def on_optimizer(self, optimizer: Optimizer) -> None:
@@ -148,7 +154,7 @@ class Loop:
 
     @faults.contained
     def before_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self._steps.would_pass_the_last(optimizer):
+        if self._steps.would_pass_the_last(optimizer) and self.guide.is_done():
             _finish()
         self._in_step = True
         self.enter("optimizer")
@@ -163,11 +169,16 @@ class Loop:
         if self._steps.count(optimizer):
             self.find_models_once()
             virtual_gpu.record("step")
+            self.guide.after_step()
 
 
 def _finish() -> None:
     virtual_gpu.record("finished")
     wait_to_be_ended()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _is_trainable(model: nn.Module) -> bool:
@@ -183,7 +194,7 @@ def install() -> None:
     register_optimizer_step_pre_hook(loop.before_step)
     register_optimizer_step_post_hook(loop.after_step)
     around_backward(loop.run_backward)
-    on_batch(loop.on_batch, loop.data.on_exhausted)
+    loop.guide.install()
     atexit.register(loop.find_models_once)
     create = Optimizer.__init__
 

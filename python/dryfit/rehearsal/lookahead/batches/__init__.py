@@ -1,0 +1,1 @@
+"""What a DataLoader yields: reading ahead, shapes, and which batch a failure belongs to."""

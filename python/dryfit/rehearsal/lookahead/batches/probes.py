@@ -1,0 +1,100 @@
+"""In a replay, follows the batch that failed with shortened copies of it, to find the longest that fits."""
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.lookahead.batches.feed import Entry, Feed
+from dryfit.rehearsal.lookahead.batches.shapes import EACH, MAX_NESTING, Axis, fields_of, name_of, sizes_of
+from dryfit.rehearsal.lookahead.growth import busiest_card
+
+# Shifted labels are a token shorter or longer.
+_SHIFT = 2
+# The first turn may still run a batch that was fetched earlier.
+_TURNS_PER_LENGTH = 2
+
+
+class _Shortening:
+    def __init__(self, size: int, length: int, *, is_ragged: bool) -> None:
+        self._size, self._length, self._is_ragged = size, length, is_ragged
+
+    def _new(self, size: int) -> int:
+        if abs(size - self._size) <= _SHIFT:
+            return max(size - self._size + self._length, 1)
+        return min(size, self._length) if self._is_ragged and size < self._size else size
+
+    def of(self, value: Any, depth: int = 0) -> Any:
+        if depth > MAX_NESTING:
+            return value
+        if type(value) is int:
+            return self._new(value) if depth <= 2 else value
+        if isinstance(value, str | bytes):
+            return value[: self._new(len(value))]
+        if hasattr(value, "shape") and (sizes := sizes_of(value)) is not None:
+            return self._of_array(value[tuple(slice(self._new(size)) for size in sizes)])
+        if isinstance(value, list | tuple):
+            items = [self.of(item, depth + 1) for item in value[: self._new(len(value))]]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        fields = {key: self.of(field, depth + 1) for key, field in fields_of(value).items()}
+        shortened = copy.copy(value) if fields else value
+        for key, field in fields.items():
+            if isinstance(shortened, MutableMapping):
+                shortened[key] = field
+            elif not isinstance(shortened, Mapping):
+                object.__setattr__(shortened, key, field)
+        return shortened
+
+    def _of_array(self, array: Any) -> Any:
+        if not isinstance(array, torch.Tensor):
+            return copy.copy(array)
+        may_be_lengths = array.dim() == 1 and array.numel() and array.dtype in (torch.int64, torch.int32)
+        if may_be_lengths and self._length < int(array.max()) <= self._size + _SHIFT:
+            return array.clamp(max=self._length)
+        return array.clone(memory_format=torch.contiguous_format)
+
+
+class Probes:
+    def __init__(self, orders: dict[str, Any] | None) -> None:
+        self._orders = orders or {}
+        self._batches: list[tuple[int, Any]] = []
+        self._dataset: int | None = None
+        self._axis: Axis = ()
+        self._turns: int | None = None
+        self._others: list[int] = []
+
+    def are_under_way(self) -> bool:
+        return bool(self._batches)
+
+    def substitute(self, feed: Feed, entry: Entry) -> list[Any]:
+        """The batch to deliver in its place, if any."""
+        if self._batches and feed.dataset == self._dataset:
+            self._turns = self._turns or 0
+            self._others += [entry.measures.shape[self._axis]] if self._axis in entry.measures.shape else []
+            return [copy.deepcopy(self._batches[0][1])]
+        return []
+
+    def prepare(self, feed: Feed, entry: Entry, batch: Any) -> None:
+        orders = self._orders
+        if (feed.number, entry.position) != (orders.get("feed"), orders.get("position")):
+            return
+        sizes = {(name_of(axis), size): axis for axis, size in entry.measures.shape.items()}
+        axis = sizes.get((orders["axis"], orders["size"]))
+        if axis is not None:
+            self._dataset, self._axis = feed.dataset, axis
+            cuts = [(length, _Shortening(orders["size"], length, is_ragged=EACH in axis)) for length in orders["lengths"]]
+            self._batches = [(length, cut.of(batch)) for length, cut in cuts]
+
+    def end_turn(self, feeds: list[Feed]) -> None:
+        if self._turns is None or not self._batches or all(feed.dataset != self._dataset for feed in feeds):
+            return
+        self._turns += 1
+        if self._turns > _TURNS_PER_LENGTH:
+            length, peak = self._batches.pop(0)[0], torch.cuda.max_memory_allocated(busiest_card())
+            virtual_gpu.record("probed", {"length": length, "peak_bytes": peak, "other_sizes": self._others})
+            self._turns, self._others = 1, []
+            if peak > self._orders["limit_bytes"]:
+                self._batches = []
+        torch.cuda.reset_peak_memory_stats(busiest_card())

@@ -1,0 +1,146 @@
+"""The sizes of everything in a batch, and whether some batch that ran was at least as big in all of them."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Axis = tuple[Hashable, ...]
+"""The keys that lead to a tensor, and then a dimension or one of the measures below."""
+Shape = dict[Axis, int]
+
+ITEMS, CHARACTERS = "items", "characters"
+TOTAL, FULLEST, FILLED = "total", "fullest", "filled"
+EACH = "*"
+
+MAX_NESTING = 8
+_MAX_FIELDS = 16
+_NUMBERS = (int, float, bool, type(None))
+
+
+def is_length(axis: Axis) -> bool:
+    return axis[-1] not in (TOTAL, FULLEST, FILLED)
+
+
+def name_of(axis: Axis) -> str:
+    path = "batch" + "".join(f"[{key if key == EACH else repr(key)}]" for key in axis[:-1])
+    return f"dimension {axis[-1]} of {path}" if isinstance(axis[-1], int) else f"the length of {path}"
+
+
+def sizes_of(value: Any) -> Sequence[int] | None:
+    """For a tensor, an array or an image."""
+    if isinstance(value, torch.Tensor):
+        return (value.size(0),) if value.is_nested else value.shape
+    if hasattr(type(value), "__array_interface__"):
+        return value.shape if hasattr(value, "shape") else value.size  # type: ignore[no-any-return]
+    return None
+
+
+def fields_of(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return getattr(value, "__dict__", {}) if not callable(value) or hasattr(value, "keys") else {}
+
+
+class _Measure:
+    def __init__(self, rows: int | None) -> None:
+        self.shape: Shape = {}
+        self.integers: list[tuple[Axis, torch.Tensor]] = []
+        self._rows = rows
+        self._seen: set[int] = set()
+
+    def _most(self, axis: Axis, size: int) -> None:
+        self.shape[axis] = max(size, self.shape.get(axis, 0))
+
+    def _sum(self, path: Axis, size: int) -> None:
+        if EACH in path:
+            self.shape[(*path, TOTAL)] = self.shape.get((*path, TOTAL), 0) + size
+
+    def add(self, value: Any, path: Axis) -> None:
+        if type(value) in _NUMBERS or len(path) > MAX_NESTING:
+            return
+        if isinstance(value, str | bytes):
+            self._most((*path, CHARACTERS), len(value))
+        elif isinstance(value, torch.Tensor) and (value.is_nested or value.is_sparse):
+            self._most((*path, 0), value.size(0))
+            self._most((*path, TOTAL), value.numel() if value.is_nested else value._nnz())
+        elif (sizes := sizes_of(value)) is not None:
+            items = 1
+            for dimension, size in enumerate(sizes):
+                self._most((*path, dimension), size)
+                items *= size
+            self._sum(path, items)
+            if type(value) is torch.Tensor and value.is_cpu and value.dtype in _COUNTS and items:
+                self.integers.append((path, value))
+        elif isinstance(value, list | tuple):
+            self._add_sequence(value, path)
+        elif id(value) not in self._seen:
+            self._seen.add(id(value))
+            for key, field in fields_of(value).items():
+                self.add(field, (*path, key))
+
+    def _add_sequence(self, items: Sequence[Any], path: Axis) -> None:
+        if not self._are_alike(items, path):
+            for index, item in enumerate(items):
+                self.add(item, (*path, index))
+            return
+        self._most((*path, ITEMS), len(items))
+        self._sum(path, len(items))
+        for item in items if items and type(items[0]) not in _NUMBERS else ():
+            self.add(item, (*path, EACH))
+
+    def _are_alike(self, items: Sequence[Any], path: Axis) -> bool:
+        """Rows or tokens, whose order doesn't matter, and not fields such as `(inputs, labels)`."""
+        if len(items) > _MAX_FIELDS or all(type(item) in _NUMBERS for item in items):
+            return True
+        are_batched = all((sizes_of(item) or [None])[0] == self._rows for item in items)
+        return len(items) == self._rows and not are_batched and (len(items) > 3 or bool(path))
+
+
+_COUNTS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.int8, torch.bool)
+
+
+def shape_of(value: Any, rows: int | None = None, *, contents: int = 0) -> Shape:
+    """Empty for what can't be measured.
+
+    A script may cut a batch down by its mask or its lengths. So with `contents` of 1 the shape has the fullest row
+    of each integer tensor too, and with 2 how much of it is filled.
+    """
+    measure = _Measure(rows)
+    try:
+        measure.add(value, ())
+    except Exception:
+        # An object of the user's may do anything when it is asked for its fields.
+        return {}
+    shape = measure.shape
+    longest = max(shape.values(), default=0)
+    for path, tensor in measure.integers if contents else ():
+        if tensor.dim() in (1, 2) and EACH not in path:
+            lengths = tensor.long() if tensor.dim() == 1 else tensor.count_nonzero(1)
+            # Larger numbers are no lengths, and ids that keep rising would make each batch look new.
+            fullest = int(lengths.max())
+            shape[(*path, FULLEST)] = fullest if fullest <= longest else 0
+            if contents > 1 and fullest <= longest:
+                shape[(*path, FILLED)] = int(lengths.sum())
+    return shape
+
+
+def _covers(bigger: Shape, smaller: Shape) -> bool:
+    return all(bigger.get(axis, -1) >= size for axis, size in smaller.items())
+
+
+class Frontier:
+    """The biggest shapes that have run. Two that are each big in one way don't cover one that is big in both."""
+
+    def __init__(self) -> None:
+        self._shapes: list[Shape] = []
+
+    def covers(self, shape: Shape) -> bool:
+        return bool(shape) and any(_covers(known, shape) for known in reversed(self._shapes))
+
+    def add(self, shape: Shape) -> None:
+        if shape and not self.covers(shape):
+            self._shapes = [known for known in self._shapes if not _covers(shape, known)] + [shape]

@@ -1,0 +1,138 @@
+"""The variables and `for` iterators of running frames. Python has no public way to the iterators."""
+
+import ctypes
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_NEWEST_KNOWN = (3, 14)
+_SEARCHED_WORDS = 24
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_NEVER_FALL_THROUGH = {
+    "JUMP_ABSOLUTE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT",
+    "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE",
+}  # fmt: skip
+_ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def _has_snapshots(frame: FrameType) -> bool:
+    """Before Python 3.13, a function's `f_locals` is a copy that stays on the frame."""
+    return sys.version_info < (3, 13) and bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return frame.f_locals
+    snapshot = frame.f_locals
+    copy = dict(snapshot)
+    if _has_snapshots(frame):
+        # It would keep this step's tensors alive through the next.
+        snapshot.clear()
+    return copy
+
+
+def assign(frame: FrameType, name: str, value: object) -> None:
+    names = frame.f_locals
+    names[name] = value
+    if _has_snapshots(frame):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        names.clear()
+
+
+@functools.cache
+def _iterator_slots(code: CodeType) -> dict[int, tuple[int, ...]]:
+    """For each instruction, the places on the value stack that hold the iterators of the loops around it."""
+    instructions = list(dis.get_instructions(code))
+    index_at = {instruction.offset: index for index, instruction in enumerate(instructions)}
+    # A generator starts by dropping a value that releases count differently.
+    prologue = [it.opname for it in instructions[:8]]
+    start = prologue.index("RESUME") if "RESUME" in prologue else int(bool(code.co_flags & _SUSPENDS))
+    found: dict[int, tuple[int, ...]] = {}
+    waiting: list[tuple[int, int, tuple[int, ...]]] = [(start, 0, ())]
+    while waiting:
+        index, depth, slots = waiting.pop()
+        instruction = instructions[index]
+        if instruction.offset in found:
+            continue
+        if not 0 <= depth <= code.co_stacksize:
+            return {}
+        name, argument = instruction.opname, instruction.arg
+        moved = argument or 0 if name in ("SWAP", "ROT_N") else _ROTATIONS.get(name, 0)
+        found[instruction.offset] = slots = tuple(slot for slot in slots if slot < depth - moved)
+        if instruction.opcode in _JUMPS:
+            effect = dis.stack_effect(instruction.opcode, argument, jump=True)
+            outer = tuple(slot for slot in slots if name != "FOR_ITER" or slot < depth - 1)
+            waiting.append((index_at[instruction.argval], depth + effect, outer))
+        if name not in _NEVER_FALL_THROUGH and index + 1 < len(instructions):
+            if name == "FOR_ITER" and depth - 1 not in slots:
+                slots += (depth - 1,)
+            effect = dis.stack_effect(instruction.opcode, argument, jump=False)
+            waiting.append((index + 1, depth + effect, slots))
+    return found
+
+
+def _slots_now(frame: FrameType) -> tuple[int, ...]:
+    found = _iterator_slots(frame.f_code)
+    # Inside a call, the last instruction may be one of the call's cache entries.
+    offsets = range(frame.f_lasti, max(frame.f_lasti - 10, -1), -2)
+    return next((found[offset] for offset in offsets if offset in found), ())
+
+
+def _word(address: int) -> ctypes.c_size_t:
+    return ctypes.c_size_t.from_address(address)
+
+
+def _stack_address(frame: FrameType, header_words: int) -> int:
+    code = frame.f_code
+    if sys.version_info < (3, 11):
+        return _word(id(frame) + 8 * _WORD).value
+    names = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+    return _word(id(frame) + 3 * _WORD).value + (header_words + names) * _WORD
+
+
+@functools.cache
+def _header_words() -> int | None:
+    """How far into a frame its variables start, found by looking for a known iterator. None if it isn't there."""
+    is_known = sys.implementation.name == "cpython" and sys.version_info[:2] <= _NEWEST_KNOWN
+    if not is_known or "t" in sys.abiflags or hasattr(sys, "getobjects"):
+        return None
+
+    def search(wanted: int) -> int | None:
+        frame = sys._getframe(1)
+        places = (_stack_address(frame, words) for words in range(_SEARCHED_WORDS))
+        is_expected = _slots_now(frame) == (0,)
+        return next((i for i, place in enumerate(places) if is_expected and _word(place).value == wanted), None)
+
+    def loop() -> int | None:
+        iterator = iter("x")
+        for _ in iterator:
+            found = search(id(iterator))
+        return found
+
+    return loop()
+
+
+def can_reach_iterators() -> bool:
+    return _header_words() is not None
+
+
+def replace_iterators(frame: FrameType, replace: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+    """Swap the iterator of each `for` loop whose body the frame is running."""
+    header = _header_words()
+    for slot in _slots_now(frame) if header is not None else ():
+        place = _word(_stack_address(frame, header or 0) + slot * _WORD)
+        # The lowest bits mark a reference that the frame doesn't own.
+        if not place.value or place.value % _WORD:
+            continue
+        old = ctypes.cast(place.value, ctypes.py_object).value
+        if hasattr(type(old), "__next__"):
+            new = replace(old)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))
+            place.value = id(new)
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))

@@ -1,0 +1,49 @@
+"""Stands in for the iterator of a running `for` loop."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dryfit.rehearsal.lookahead.loops.conditions import Conditions
+
+_MAX_NESTING = 2
+
+
+class Counted:
+    """Counts a loop's rounds, and spies on the numbers that `range` and `enumerate` give it."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.rounds = 0
+        self.rounds_per_turn = 0
+        self.conditions: Conditions | None = None
+        self._iterator = iterator
+        self._latest: dict[tuple[int, ...], tuple[int, int | None]] = {}
+
+    def __iter__(self) -> "Counted":
+        return self
+
+    def __next__(self) -> Any:
+        item = next(self._iterator)
+        self.rounds += 1
+        return self._spied(item, ())
+
+    def skip_turn(self) -> bool:
+        """False if the loop ends first."""
+        try:
+            for _ in range(self.rounds_per_turn):
+                next(self)
+        except StopIteration:
+            self._iterator = iter(())
+            return False
+        return True
+
+    def _spied(self, item: Any, place: tuple[int, ...]) -> Any:
+        if type(item) is tuple and len(place) < _MAX_NESTING:
+            return tuple(self._spied(part, (*place, index)) for index, part in enumerate(item))
+        if type(item) is not int:
+            return item
+        before, earlier_stride = self._latest.get(place, (None, None))
+        stride = None if before is None else item - before
+        self._latest[place] = (item, stride)
+        if self.conditions and stride and stride == earlier_stride:
+            return self.conditions.spy(item, stride * self.rounds_per_turn, (id(self), place))
+        return item
