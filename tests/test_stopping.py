@@ -14,7 +14,7 @@ def test_all_runs_to_the_end(run, script):
     result = run("--all", "--strict", script("train(12); print('DRYFIT', os.environ['DRYFIT'])"))
     assert (result.status, result.report["coverage"]) == (
         0,
-        {"steps_run": 12, "batches_seen": 12, "complete": True},
+        {"steps_run": 12, "steps_skipped": 0, "batches_seen": 12, "complete": True, "unseen": []},
     )
     assert result.out.startswith("DRYFIT 1\n")
 
@@ -30,8 +30,10 @@ def test_the_batch_after_the_last_step_is_not_run(run, script):
     """)
     assert run("--steps", "2", path).report["coverage"] == {
         "steps_run": 2,
+        "steps_skipped": 0,
         "batches_seen": 6,
         "complete": False,
+        "unseen": [],
     }
     assert run("--steps", "3", path).report["oom"]["step"] == 3
 

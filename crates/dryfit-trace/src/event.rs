@@ -66,6 +66,8 @@ pub enum Event {
     Phase(Phase),
     /// A DataLoader yielded a batch.
     Batch,
+    /// A DataLoader raised an error, as it would have in a real run.
+    LoaderFailed,
     /// Training has gone on after a whole epoch and an evaluation.
     EpochEvaluated,
     /// An outermost module call returned.

@@ -5,12 +5,13 @@ backward too. Unlike a TorchDispatchMode or a TorchFunctionMode, nothing in PyTo
 another path.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ _METADATA = {"set_", "is_set_to", "record_stream", "is_pinned", "resize_"}
 _FILLING_FACTORIES = {"aten::tril_indices", "aten::triu_indices"}
 
 _libraries: dict[str, torch.library.Library] = {}
+_kernels: list[tuple[str, Any, Callable[..., Any]]] = []
 _routes: dict[int, tuple[Any, Any]] = {}
 
 # `x * 2` reaches a kernel with the 2 as a tensor that is marked as a number, so that it doesn't affect the
@@ -145,14 +147,36 @@ def intercept(name: str, make_handler: Callable[[Any], Handler], sparse: bool = 
         key = getattr(_Key, torch._C._dispatch_key_for_device(device.type))
         return kernel(torch._C.DispatchKeySet(key), *args, **kwargs)
 
+    _kernels.append((namespace, overload, factory if name in _FILLING_FACTORIES else kernel))
+    _register(*_kernels[-1])
+
+
+def _register(namespace: str, overload: Any, kernel: Callable[..., Any]) -> None:
     if namespace not in _libraries:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
-    register = functools.partial(
-        _libraries[namespace].impl, overload, dispatch_key="BackendSelect", with_keyset=True
-    )
-    if name in _FILLING_FACTORIES:
-        with warnings.catch_warnings():
+    with contextlib.ExitStack() as stack:
+        if overload.name() in _FILLING_FACTORIES:
+            stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            register(factory)
-    else:
-        register(kernel)
+        _libraries[namespace].impl(overload, kernel, dispatch_key="BackendSelect", with_keyset=True)
+
+
+def _stop_intercepting() -> None:
+    while _libraries:
+        _libraries.popitem()[1]._destroy()
+
+
+@contextlib.contextmanager
+def not_intercepting() -> Iterator[None]:
+    """For long work on the CPU, whose operators each pay a few microseconds for being seen."""
+    _stop_intercepting()
+    try:
+        yield
+    finally:
+        _stop_intercepting()
+        for kernel in _kernels:
+            _register(*kernel)
+
+
+# A child that is forked once CUDA has started, such as a DataLoader's worker, can't use it.
+os.register_at_fork(after_in_child=_stop_intercepting)

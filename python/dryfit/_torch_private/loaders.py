@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataload
 Iterator = dataloader._BaseDataLoaderIter
 _OWN_ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 _fetch = Iterator.__next__
-_next_index = Iterator._next_index
+_next_index: Callable[[Any], Any] = Iterator._next_index
 
 
 class Pass(Protocol):
@@ -93,8 +93,6 @@ def count_batches(iterator: Any) -> int | None:
         if not isinstance(iterator._dataset, IterableDataset):
             return len(sampler)
         size = sampler.batch_size if isinstance(sampler, BatchSampler) else 1
-        return (math.floor if iterator._drop_last else math.ceil)(len(iterator._dataset) / size)  # type: ignore[arg-type,no-any-return]
+        return (math.floor if iterator._drop_last else math.ceil)(len(iterator._dataset) / size)  # type: ignore[arg-type]
     except Exception:
         return None
-
-

@@ -105,7 +105,9 @@ def run(
         if not isinstance(time_limit, int | float) or not 0 < time_limit <= _MAX_COUNT:
             raise UsageError(f"The time limit must be a number of seconds above 0, not {time_limit!r}.")
         if steps is not None or all:
-            raise UsageError("The time limit is look-ahead's, which a number of steps or all of them turns off.")
+            raise UsageError(
+                "The time limit is look-ahead's, which a number of steps or all of them turns off."
+            )
     options = {
         "gpu": _as_text(gpu),
         "gpus": gpus,

@@ -38,7 +38,9 @@ claim = _function("claim", _size, _size, _size)
 zero = _function("zero", _size, _size)
 births = _function("births", returns=ctypes.c_uint64)
 """How many blocks PyTorch's allocator has handed out."""
-_blocks = _function("blocks", ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_void_p, _size, returns=_size)
+_blocks = _function(
+    "blocks", ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_void_p, _size, returns=_size
+)
 
 
 def blocks(device: int, first: int, end: int = 1 << 63) -> list[tuple[int, int]]:

@@ -47,6 +47,8 @@ pub struct Peak {
 pub struct Device {
     pub allocated: u64,
     pub peak: Peak,
+    /// The allocated peak when the latest step ended.
+    pub finished_peak: u64,
     pub peak_reserved: u64,
     /// The most memory that could not have been given back, with other processes' share.
     pub peak_pinned: u64,

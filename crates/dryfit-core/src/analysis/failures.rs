@@ -20,6 +20,8 @@ pub struct Failure {
     pub allocated: u64,
     /// Free, but in segments that couldn't be given back, or held by other processes.
     pub stranded: u64,
+    /// The allocated peak of the steps that were finished.
+    pub earlier_peak: u64,
     /// The growth that filled the card, if that is what happened.
     pub leak: Option<Leak>,
     pub suspect: Option<Suspect>,
@@ -61,7 +63,9 @@ impl Failures {
     pub fn suspect(&mut self, suspect: Suspect) {
         let latest = self.count.wrapping_sub(1);
         let failures = self.last.iter_mut().chain(&mut self.outstanding);
-        failures.filter(|failure| failure.ordinal == latest).for_each(|failure| failure.suspect = Some(suspect.clone()));
+        failures
+            .filter(|failure| failure.ordinal == latest)
+            .for_each(|failure| failure.suspect = Some(suspect.clone()));
     }
 
     pub fn forward_ended(&mut self, only_runs_forward: bool) {

@@ -27,6 +27,8 @@ pub struct Process {
     pub skips: Skips,
     pub probed: Vec<Probed>,
     pub batches: u64,
+    /// Since the latest batch.
+    pub loader_has_failed: bool,
     pub forward_passes: u64,
     pub backward_passes: u64,
     pub has_optimizer: bool,
@@ -61,7 +63,11 @@ impl Process {
 
     /// Without the ballast of skipped steps.
     fn allocated_by_the_script(&self) -> u64 {
-        self.devices.values().map(|device| device.allocated).sum::<u64>().saturating_sub(self.skips.carried_bytes)
+        self.devices
+            .values()
+            .map(|device| device.allocated)
+            .sum::<u64>()
+            .saturating_sub(self.skips.carried_bytes)
     }
 
     /// Memory that is rising now, in evaluation and then in training.
@@ -72,7 +78,7 @@ impl Process {
         ];
         loops.into_iter().filter_map(|(growth, count, unit, trains)| {
             let carried = self.skips.carried_rate().filter(|(_, in_steps)| *in_steps == trains);
-            let bytes_each = growth.rate().or(carried.map(|(rate, _)| rate))?;
+            let bytes_each = carried.map(|(rate, _)| rate).or(growth.rate())?;
             Some(Leak { bytes_each, unit, total_bytes: bytes_each.saturating_mul(count) })
         })
     }
@@ -105,7 +111,7 @@ impl Process {
             }
             Event::OutOfMemory { device, requested } => {
                 let card = self.device(device);
-                let allocated = card.allocated;
+                let (allocated, earlier_peak) = (card.allocated, card.finished_peak);
                 let stranded = (card.segments.pinned_bytes() + card.shared).saturating_sub(allocated);
                 // A list of losses grows too, but is not why a long batch fails.
                 let leak = self.leaks().find(|leak| leak.total_bytes >= (allocated + requested) / 10);
@@ -116,6 +122,7 @@ impl Process {
                     requested: Some(requested),
                     allocated,
                     stranded,
+                    earlier_peak,
                     leak,
                     ..Failure::default()
                 });
@@ -141,7 +148,8 @@ impl Process {
             }
             Event::Phase(phase) => self.phase = phase,
             Event::EpochEvaluated => self.has_seen_an_epoch = true,
-            Event::Batch => self.batches += 1,
+            Event::Batch => (self.batches, self.loader_has_failed) = (self.batches + 1, false),
+            Event::LoaderFailed => self.loader_has_failed = true,
             Event::OptimizerCreated => self.has_optimizer = true,
             Event::Watching { rank } => self.rank = Some(rank),
             Event::Note { note, site } => self.notes.push((note, site)),
@@ -167,6 +175,7 @@ impl Process {
     fn end_step(&mut self) {
         self.steps += 1;
         self.failures.step_ended();
+        self.devices.values_mut().for_each(|device| device.finished_peak = device.peak.allocated);
         self.step_growth.mark(self.allocated_by_the_script());
         self.evaluation_growth = Growth::default();
         self.begin_step();

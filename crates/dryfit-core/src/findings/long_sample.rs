@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use dryfit_trace::{Probed, Probes, Suspect};
+use dryfit_trace::{Phase, Probed, Probes, Suspect};
 
 use super::{Cause, Finding};
 use crate::analysis::{Failure, Process};
@@ -61,15 +61,23 @@ fn longest_under(points: &[(u64, u64)], limit: u64) -> Option<u64> {
     Some((low / unit * unit).max(x0 as u64))
 }
 
-/// The longest that fits, and whether that was measured or is only the longest that ran.
-fn max_length(suspect: &Suspect, probed: &[Probed], needed: Option<u64>, limit: u64) -> Option<(u64, bool)> {
+/// The longest that fits, and whether both sides of that edge were measured. If not, it is a lower bound.
+fn max_length(failure: &Failure, probed: &[Probed], needed: Option<u64>, limit: u64) -> Option<(u64, bool)> {
+    let suspect = failure.suspect.as_ref()?;
     let mut points: Vec<_> = probed.iter().map(|probe| (probe.length, probe.peak_bytes)).collect();
-    let is_bracketed = points.last().is_some_and(|(_, peak)| *peak > limit);
-    if !points.is_empty() {
-        points.extend(needed.map(|needed| (suspect.size, needed.max(limit + 1))));
-        return Some((longest_under(&points, limit)?, is_bracketed || needed.is_some()));
+    let is_measured = points.last().is_some_and(|(_, peak)| *peak > limit || points.len() >= 3);
+    let earlier = suspect.largest_earlier.filter(|largest| *largest < suspect.size && failure.leak.is_none());
+    if points.is_empty() {
+        // An evaluation's earlier batches leave no peak of their own, so a training step's is no guide.
+        let peak = if failure.phase == Phase::Evaluation { limit } else { failure.earlier_peak.min(limit) };
+        points.push((earlier?, peak));
     }
-    suspect.largest_earlier.map(|largest| (largest, false))
+    points.extend(needed.map(|needed| (suspect.size, needed.max(limit + 1))));
+    let measured = longest_under(&points, limit).map(|longest| (longest, is_measured));
+    // A batch that ran may have used the limit's margin. One that was much longer ran before the model changed.
+    let ran = earlier
+        .filter(|length| measured.is_none_or(|(longest, _)| !is_measured || !is_outsized(*length, longest)));
+    [measured, ran.map(|length| (length, false))].into_iter().flatten().max()
 }
 
 /// Places in the batch of the rows that are too long, longest first.
@@ -77,10 +85,12 @@ fn culprits(suspect: &Suspect, max_length: u64) -> Vec<usize> {
     let longest = suspect.lengths.iter().copied().max().unwrap_or(0);
     let median = suspect.median_length.unwrap_or(longest).max(1);
     let is_too_long = |length: u64| {
-        let is_over = u128::from(length) * u128::from(suspect.size) > u128::from(max_length) * u128::from(longest);
+        let is_over =
+            u128::from(length) * u128::from(suspect.size) > u128::from(max_length) * u128::from(longest);
         is_over && is_outsized(length, median)
     };
-    let mut rows: Vec<_> = (0..suspect.lengths.len()).filter(|row| is_too_long(suspect.lengths[*row])).collect();
+    let mut rows: Vec<_> =
+        (0..suspect.lengths.len()).filter(|row| is_too_long(suspect.lengths[*row])).collect();
     rows.sort_by_key(|row| Reverse(suspect.lengths[*row]));
     rows
 }
@@ -88,7 +98,8 @@ fn culprits(suspect: &Suspect, max_length: u64) -> Vec<usize> {
 fn describe_rows(suspect: &Suspect, rows: &[usize]) -> Option<String> {
     let longest = suspect.lengths[*rows.first()?];
     let listed = |indices: &[u64]| {
-        let named: Vec<_> = rows.iter().take(NAMED_ROWS).filter_map(|row| indices.get(*row)).map(u64::to_string).collect();
+        let named: Vec<_> =
+            rows.iter().take(NAMED_ROWS).filter_map(|row| indices.get(*row)).map(u64::to_string).collect();
         let more = rows.len().saturating_sub(NAMED_ROWS);
         named.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
     };
@@ -100,12 +111,20 @@ fn describe_rows(suspect: &Suspect, rows: &[usize]) -> Option<String> {
     if suspect.source_indices != suspect.indices {
         who += &format!(" of the subset ({} in the whole dataset)", listed(&suspect.source_indices));
     }
-    let verb = if rows.len() > 1 && !suspect.indices.is_empty() { "have lengths of up to" } else { "has a length of" };
+    let verb = if rows.len() > 1 && !suspect.indices.is_empty() {
+        "have lengths of up to"
+    } else {
+        "has a length of"
+    };
     let unit = if suspect.are_characters { " characters" } else { "" };
     let median = suspect.median_length?.max(1);
     let times = longest as f64 / median as f64;
     let decimals = usize::from(times < 10.0);
-    Some(format!("{who} {verb} {}{unit}, {times:.decimals$} times the median of {}. ", grouped(longest), grouped(median)))
+    Some(format!(
+        "{who} {verb} {}{unit}, {times:.decimals$} times the median of {}. ",
+        grouped(longest),
+        grouped(median)
+    ))
 }
 
 /// `replay` is the same process in the second run, and `needed` is what the failing step took there.
@@ -124,17 +143,19 @@ pub fn find(
     let later = sizes.get(sizes.len().saturating_sub(1) / 2).copied();
     let has_settled = failure.step > 2 && suspect.position > 1;
     let usual = if has_settled { suspect.usual_size } else { later.max(suspect.usual_size) }?;
-    let (measured_max, is_measured) = max_length(suspect, probed, needed, limit_bytes(gpu, failure))
-        .or_else(|| Some((suspect.largest_earlier.filter(|_| failure.leak.is_none() && has_settled)?, false)))?;
-    let is_shown = !probed.is_empty() || (has_settled && failure.leak.is_none());
-    let is_the_biggest = suspect.largest_earlier.is_none_or(|largest| largest < suspect.size);
-    if !is_shown || !is_outsized(suspect.size, usual) || usual > measured_max || !(is_measured || is_the_biggest) {
+    let (max_length, is_measured) = max_length(failure, probed, needed, limit_bytes(gpu, failure))?;
+    let fails_anyway = probed.first().is_some_and(|usual| usual.peak_bytes > gpu.usable_bytes());
+    if fails_anyway
+        || !(has_settled || is_measured)
+        || !is_outsized(suspect.size, usual)
+        || usual > max_length
+    {
         return None;
     }
-    let max_length = measured_max.min(suspect.size - 1);
     let rows = culprits(suspect, max_length);
     let shown = grouped(max_length);
-    let bound = if is_measured { format!("Up to about {shown} fits") } else { format!("Up to {shown} was seen to fit") };
+    let bound =
+        if is_measured { format!("Up to about {shown} fits") } else { format!("At least {shown} fits") };
     let site = process.site(failure.site);
     Some(Finding {
         cause: Cause::LongSample,

@@ -95,7 +95,12 @@ pub fn rehearse(
         command: command::resolve(&request.command, &installation.python)?,
         machine,
         length: request.length,
-        plan: Plan { reads_on: looks_ahead, may_skip: looks_ahead, seconds: request.time_limit, ..Plan::default() },
+        plan: Plan {
+            reads_on: looks_ahead,
+            may_skip: looks_ahead,
+            seconds: request.time_limit,
+            ..Plan::default()
+        },
         unprotected: request.unprotected,
         seed: fastrand::u32(..),
         replayed_step: None,
@@ -130,7 +135,10 @@ fn replay_failure(
     if (failure.leak.is_some() && probes.is_none()) || seen.end == End::Interrupted {
         return Ok(None);
     }
-    watcher.progress("out of memory; running once more, silently, to measure what that step needs");
+    watcher.progress(&format!(
+        "out of memory in step {}; running once more, silently, to measure what it needs",
+        failure.step
+    ));
     run.length = Length::Steps(failure.step);
     let skips = process.skips.all.clone();
     run.plan = Plan { reads_on: false, may_skip: !skips.is_empty(), seconds: None, skips, probes };

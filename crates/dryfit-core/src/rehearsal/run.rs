@@ -12,9 +12,9 @@ use super::folder::RunFolder;
 use super::stopping::{Length, Stopper};
 use super::supervisor::{Orders, Outcome};
 use super::{Installation, Watcher, environment, progress};
+use crate::Error;
 use crate::analysis::Process;
 use crate::verdict::{End, Observation};
-use crate::Error;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const STATUS_INTERVAL: Duration = Duration::from_millis(200);

@@ -62,7 +62,13 @@ pub struct Stopper {
 
 impl Stopper {
     pub fn new(length: Length, is_replay: bool, plan: &Plan) -> Self {
-        Self { length, is_replay, reads_on: plan.reads_on, has_probes: plan.probes.is_some(), ..Self::default() }
+        Self {
+            length,
+            is_replay,
+            reads_on: plan.reads_on,
+            has_probes: plan.probes.is_some(),
+            ..Self::default()
+        }
     }
 
     /// Looks at the processes `now`, counted from the start, and says why to stop if it is time to.
@@ -99,7 +105,9 @@ impl Stopper {
                 .filter(|process| !process.exited && (process.allocations > 0 || process.steps > 0))
         };
         // A replay has no use for what follows its step.
-        let is_done = |process: &Process| process.finished || (self.is_replay && !self.has_probes && process.steps >= wanted);
+        let is_done = |process: &Process| {
+            process.finished || (self.is_replay && !self.has_probes && process.steps >= wanted)
+        };
         let all_done =
             running().any(is_done) && running().all(|process| is_done(process) || !process.has_optimizer);
         let grace = if self.reads_on && self.batches > 0 { LOADER_GRACE } else { GRACE };

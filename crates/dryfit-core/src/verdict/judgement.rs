@@ -33,9 +33,10 @@ fn untrustworthy(seen: &Observation) -> Option<(Blame, String)> {
         Note::Fault(fault) => {
             Some((Blame::Dryfit, format!("This is a fault in dryfit; please report it: {fault}")))
         }
-        Note::Derailed(error) => {
-            Some((Blame::Script, format!("Look-ahead failed ({error}). Use --steps or --all, which skip nothing.")))
-        }
+        Note::Derailed(error) => Some((
+            Blame::Script,
+            format!("Look-ahead failed ({error}). Use --steps or --all, which skip nothing."),
+        )),
         Note::Setup(problem) => Some((Blame::Setup, problem.clone())),
         Note::Unsupported(feature) => Some((
             Blame::Script,

@@ -50,10 +50,15 @@ impl Observation {
 
     /// Why this run can't be trusted to have skipped harmlessly, if so.
     pub fn derailment(&self) -> Option<&str> {
-        let failed = self.notes().find_map(|note| if let Note::Derailed(why) = note { Some(why) } else { None });
-        let crashed = self.processes.iter().filter(|process| process.skips.have_begun).find_map(|process| {
-            process.crash.as_ref().filter(|crash| !crash.out_of_memory).map(|crash| &crash.error)
-        });
+        let failed =
+            self.notes().find_map(|note| if let Note::Derailed(why) = note { Some(why) } else { None });
+        let crashed = self
+            .processes
+            .iter()
+            .filter(|process| process.skips.have_begun && !process.loader_has_failed)
+            .find_map(|process| {
+                process.crash.as_ref().filter(|crash| !crash.out_of_memory).map(|crash| &crash.error)
+            });
         failed.or(crashed).filter(|_| self.end != End::Interrupted).map(String::as_str)
     }
 
@@ -72,8 +77,9 @@ impl Observation {
         let ranks = self.processes.iter().filter(|replayed| replayed.rank == process.rank);
         let devices = ranks.filter_map(|replayed| Some((replayed, replayed.devices.get(&failure.device)?)));
         let (replayed, device) = devices.max_by_key(|(_, device)| device.peak.allocated)?;
-        let got_through =
-            replayed.steps >= failure.step || !replayed.probed.is_empty() || matches!(self.end, End::Exited(0) | End::Stalled(_));
+        let got_through = replayed.steps >= failure.step
+            || !replayed.probed.is_empty()
+            || matches!(self.end, End::Exited(0) | End::Stalled(_));
         // Blocks are split differently when nothing is refused, so allow the figure a little play.
         let least = (failure.allocated + failure.requested?) / 100 * 98;
         let failed_again = replayed.failures.count > failure.ordinal;

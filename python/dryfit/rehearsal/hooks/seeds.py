@@ -1,4 +1,4 @@
-"""The global random generators: making a replay draw what the first run drew, and telling which have no seed."""
+"""The global generators: making a replay draw what the first run drew, and telling which have no seed."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ def seed_unseeded_runs() -> None:
     # Taken away so that child processes draw other numbers, as they would in a real run.
     text = os.environ.pop("DRYFIT_SEED", None)
     for name in ("random", "numpy.random"):
-        after_import(name, functools.partial(_watch_seeding, name, text and int(text)))
+        after_import(name, functools.partial(_watch_seeding, name, int(text) if text else None))
     if text:
         after_import("torch", lambda torch: torch.default_generator.manual_seed(int(text)))
     after_import("torch", lambda torch: _first_torch_seed.append(torch.initial_seed()))

@@ -1,4 +1,4 @@
-"""A loop's way through one pass over its data: its rhythm, the shapes that have run, and skipping the rest."""
+"""A loop's way through one pass over its data: its rhythm, the shapes that ran, and skipping the rest."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from dryfit._torch_private import loaders
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.lookahead.batches.feed import Entry, Feed
-from dryfit.rehearsal.lookahead.batches.shapes import Frontier, Shape, is_length
+from dryfit.rehearsal.lookahead.batches.shapes import CONTENTS, Frontier, Shape
 from dryfit.rehearsal.lookahead.loops.conditions import Conditions, Cycles
 from dryfit.rehearsal.lookahead.loops.counters import Counters
 
@@ -42,7 +42,7 @@ class Route(Protocol):
 
 
 class Course:
-    """A turn is an optimizer step, with the batches that it takes from each feed, or one batch of an evaluation."""
+    """A turn is an optimizer step, with the batches that it takes, or one batch of an evaluation."""
 
     def __init__(self, feeds: list[Feed], beat: list[int], tally: Tally, cycles: Cycles) -> None:
         self.feeds = feeds
@@ -92,7 +92,9 @@ class Course:
 
     def _admit(self, shapes: list[Shape]) -> None:
         self._was_dull = all(map(self._frontier.covers, shapes))
-        key = tuple((axis, size) for shape in shapes for axis, size in shape.items() if is_length(axis))
+        key = tuple(
+            (axis, size) for shape in shapes for axis, size in shape.items() if axis[-1] not in CONTENTS
+        )
         requested = self.turn.requested_bytes
         earlier = self._bytes_by_shape.setdefault(key, requested)
         if max(earlier, requested) > _SAME_BYTES * min(earlier, requested) and self.feeds[0].contents == 1:
@@ -110,9 +112,9 @@ class Course:
             for (feed, beat), start in zip(self._beats(), starts, strict=True)
         ]
 
-    def batches_in_use(self, passes_done: int) -> list[tuple[Feed, Entry]]:
+    def batches_in_use(self, backward_passes: int) -> list[tuple[Feed, Entry]]:
         """In the middle of a turn. Nothing is read."""
-        in_use = []
+        in_use, passes_done = [], backward_passes - self._tally.backward_passes
         for (feed, beat), position in zip(self._beats(), self._positions, strict=True):
             start = position - (feed.lag or 0)
             places = range(start, start + beat)
@@ -139,7 +141,9 @@ class Course:
         for index, together in enumerate(passes):
             if all(entry.measures.shape for entry in together):
                 shapes = enumerate(entry.measures.shape for entry in together)
-                joined: Shape = {(place, *axis): size for place, shape in shapes for axis, size in shape.items()}
+                joined: Shape = {
+                    (place, *axis): size for place, shape in shapes for axis, size in shape.items()
+                }
                 # Later passes of a step find the gradients already made.
                 yield {**joined, ("gradients",): min(index, 1)}
             else:
@@ -151,18 +155,20 @@ class Course:
 
     def can_skip(self) -> bool:
         """Only after a turn that showed nothing new, in case a big batch is waiting in some queue."""
-        return self._was_dull and self.counters is not None and self.counters.are_known
+        return self._was_dull and self.counters is not None and not self.counters.stray
 
     def is_dull(self) -> bool:
-        """Whether the next turn can show nothing new. The last never is: it tells a framework that the epoch ends."""
+        """Whether the next turn can show nothing new. The last always runs: frameworks act on it."""
         turns = range(self.turns_in_hand() + 1)
-        return all(self._frontier.covers(shape) for ahead in turns for shape in self._shapes(ahead)) and not any(
-            feed.entry(feed.delivered + beat).error for feed, beat in self._beats()
-        )
+        return all(
+            self._frontier.covers(shape) for ahead in turns for shape in self._shapes(ahead)
+        ) and not any(feed.entry(feed.delivered + beat).error for feed, beat in self._beats())
 
     def turns_left(self) -> int | None:
         totals = [(feed.total(), feed.delivered, beat) for feed, beat in self._beats()]
-        return min(((total - done) // beat for total, done, beat in totals if total is not None), default=None)
+        return min(
+            ((total - done) // beat for total, done, beat in totals if total is not None), default=None
+        )
 
     def skip(self, route: Route) -> tuple[int, int]:
         """Returns the turns that were skipped, and how many of them weren't read."""
@@ -206,13 +212,15 @@ class Course:
     def _note_doubts(self) -> None:
         assert self.counters
         if self.is_uneven:
-            doubt = "Steps took different numbers of batches, so the number of a step after a skip is an estimate."
+            doubt = "Steps took different numbers of batches, so step numbers after a skip are estimates."
             virtual_gpu.note("caveat", doubt)
         if self.counters.has_estimates():
-            virtual_gpu.note("caveat", "The loop tests a running total, which was estimated for skipped steps.")
+            virtual_gpu.note(
+                "caveat", "The loop tests a running total, which was estimated for skipped steps."
+            )
         if self.feeds[0].contents > 1:
             virtual_gpu.note(
                 "caveat",
-                "Batches of one shape took different amounts of memory. Masks and lengths were compared too, but "
-                "a skipped batch may need more. --all runs each one.",
+                "Batches of one shape took different amounts of memory. Masks and lengths were compared too, "
+                "but a skipped batch may need more. --all runs each one.",
             )

@@ -9,6 +9,7 @@ from collections import deque
 
 import torch
 
+from dryfit._torch_private.autograd import stranded_bytes
 from dryfit.rehearsal import virtual_gpu
 
 # A turn's outputs usually live on through the next.
@@ -29,7 +30,8 @@ def busiest_card() -> int:
 
 def _headroom(device: int) -> int:
     free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+    within_reach = free + torch.cuda.memory_reserved(device) - stranded_bytes(torch.device("cuda", device))
+    return within_reach - torch.cuda.max_memory_allocated(device)
 
 
 def _matters(size: float) -> bool:
@@ -44,7 +46,8 @@ class Growth:
         self._marks: deque[int] = deque(maxlen=2 * _WATCHED_TURNS)
         self._newest: deque[list[int]] = deque(maxlen=_RISES)
         self._kept = 0
-        self._ballast: list[torch.Tensor] = []
+        self._ballast: dict[int, torch.Tensor] = {}
+        """By birth."""
         self._carried = 0
         self._witness: int | None = None
 
@@ -53,14 +56,16 @@ class Growth:
         marks = self._marks
         marks.append(virtual_gpu.births())
         device = busiest_card()
-        self._newest.append([size for _, size in virtual_gpu.blocks(device, marks[max(-2, -len(marks))])])
+        newest = virtual_gpu.blocks(device, marks[max(-2, -len(marks))])
+        self._newest.append([size for birth, size in newest if birth not in self._ballast])
         turns = len(marks) - 1 - _GRACE_TURNS
         # The older half, which a bounded queue has let go by now.
         kept = [0] * (turns if turns < 8 else turns // 2)
         witness = None
         for birth, size in virtual_gpu.blocks(device, marks[0], marks[len(kept)]) if kept else ():
-            kept[bisect.bisect_right(marks, birth) - 1] += size
-            witness = birth
+            if birth not in self._ballast:
+                kept[bisect.bisect_right(marks, birth) - 1] += size
+                witness = birth
         is_steady = sum(map(bool, kept)) >= 2
         # One turn may have made something for good, such as an optimizer's state.
         self.rate = (sum(kept) - max(kept)) // (len(kept) - 1) if is_steady else 0
@@ -94,13 +99,14 @@ class Growth:
     def carry(self, size: int) -> None:
         self._carried += size
         for start in range(0, size, _BALLAST_BLOCK):
-            self._ballast.append(torch.empty(min(_BALLAST_BLOCK, size - start), dtype=torch.uint8, device=busiest_card()))
+            birth, block = virtual_gpu.births(), min(_BALLAST_BLOCK, size - start)
+            self._ballast[birth] = torch.empty(block, dtype=torch.uint8, device=busiest_card())
 
     def has_let_go(self) -> bool:
         """Drops the ballast once the script has dropped what it stands for."""
         witness = self._witness
         if self._ballast and (
-            witness is None or not virtual_gpu.blocks(self._ballast[0].device.index, witness, witness + 1)
+            witness is None or not virtual_gpu.blocks(busiest_card(), witness, witness + 1)
         ):
-            self._ballast, self._carried = [], 0
+            self._ballast, self._carried = {}, 0
         return not self._ballast

@@ -1,4 +1,4 @@
-"""When a default rehearsal has seen enough: an epoch, its evaluation and the start of the next, or its time limit."""
+"""When look-ahead has seen enough: an epoch, its evaluation and the next one's start, or its time limit."""
 
 import time
 import weakref
@@ -21,7 +21,6 @@ _SHORT_EPOCH = 8
 class Itinerary:
     def __init__(self, seconds: float | None) -> None:
         self.cycles: Cycles = {}
-        self.is_growing = False
         self._asked_seconds = seconds
         self._start: float | None = None
         self._last_skip = 0.0
@@ -91,23 +90,21 @@ class Itinerary:
 
     def _seconds_for_more_epochs(self, steps: int) -> float:
         """The stronger the sign of something still to come, the longer it is looked for."""
-        if self.is_growing:
-            return self._seconds()
         if self._has_evaluated:
             return 5 if self._unused else 0
         if self._awaits_a_cycle():
             return 120
         return 60 if self._unused else 20 if steps < _SHORT_EPOCH else 5
 
-    def is_done(self, *, can_skip: bool) -> bool:
-        """Asked as a step begins. Says what was not seen, if it is done."""
+    def is_done(self, obstacle: str | None, is_growing: bool) -> bool:
+        """Asked as a step begins. Says what was not seen, if it is done. `obstacle` prevents skipping."""
         if not self._first_feeds:
             return self._end("what follows the first steps, since no DataLoader feeds them")
         if self._epoch_end is None:
-            return self._is_out_of_time(can_skip=can_skip)
+            return self._is_out_of_time(obstacle, is_growing)
         steps, seconds = self._epoch_end
         is_started = self._steps - steps + 1 >= _STEPS_OF_NEXT_EPOCH
-        more = self._seconds_for_more_epochs(steps)
+        more = self._seconds() if is_growing else self._seconds_for_more_epochs(steps)
         goes_on = more > seconds and self._elapsed() < min(seconds + more, self._seconds())
         if (goes_on or not is_started) and not self.is_overdue():
             return False
@@ -118,18 +115,23 @@ class Itinerary:
         virtual_gpu.record("epoch_evaluated")
         return self._end("later epochs, and what follows training")
 
-    def _is_out_of_time(self, *, can_skip: bool) -> bool:
+    def _is_out_of_time(self, obstacle: str | None, is_growing: bool) -> bool:
         rest = "the rest of the first epoch and its evaluation"
-        can_pass_over = can_skip and all(feed.keeps_indices and feed.total() for feed in self._first_feeds)
+        can_pass_over = not obstacle and all(
+            feed.keeps_indices and feed.total() for feed in self._first_feeds
+        )
         if self.is_overdue() or (self.is_late(trains=True) and not can_pass_over):
-            return self._end(f"{rest}, which would have passed the time limit of {self._seconds():g} s")
+            why = f", with no skipping since {obstacle}" if obstacle else ""
+            return self._end(f"{rest}, which would have passed the time limit of {self._seconds():g} s{why}")
         is_stuck = self._elapsed() - self._last_skip > _SECONDS_WITHOUT_A_SKIP
-        if is_stuck and not (self._asked_seconds or self.is_growing):
-            return self._end(f"{rest}, since no step could be skipped for {_SECONDS_WITHOUT_A_SKIP} s")
+        if is_stuck and not (self._asked_seconds or is_growing):
+            return self._end(f"{rest}, since {obstacle or 'each step differed from those before it'}")
         return False
 
     def cut_evaluation_short(self) -> bool:
-        unseen = f"the rest of the evaluation, which would have passed the time limit of {self._seconds():g} s"
+        unseen = (
+            f"the rest of the evaluation, which would have passed the time limit of {self._seconds():g} s"
+        )
         return self._steps > 0 and self.is_overdue() and self._end(unseen)
 
     def _end(self, unseen: str) -> bool:

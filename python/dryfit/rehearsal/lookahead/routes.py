@@ -1,7 +1,9 @@
 """How far each skip goes: as far as nothing new can happen, or in a replay, as far as the first run went."""
 
+import contextlib
 import time
 
+from dryfit._torch_private.dispatch import not_intercepting
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.lookahead.course import Course, Hop
 from dryfit.rehearsal.lookahead.growth import Growth
@@ -16,10 +18,11 @@ _LONGEST_HOP = 10_000
 _READ_AGAIN = 500
 
 
-class Scouting:
+class Scouting(contextlib.ExitStack):
     """Reads each batch before it is skipped, while there is time."""
 
     def __init__(self, course: Course, growth: Growth, itinerary: Itinerary, *, trains: bool) -> None:
+        super().__init__()
         self._itinerary = itinerary
         self._trains = trains
         left = course.turns_left()
@@ -28,6 +31,7 @@ class Scouting:
             self._most = min(self._most, _TURNS_OF_A_STREAM)
         self._start = self._reported = time.monotonic()
         self._stops_reading = False
+        self._births: int | None = virtual_gpu.births()
 
     def __call__(self, course: Course, skipped: int) -> Hop:
         assert course.counters
@@ -35,6 +39,10 @@ class Scouting:
         if now - self._reported > _REPORT_SECONDS:
             self._reported = now
             self._report(course, skipped)
+            if self._births == virtual_gpu.births() and skipped > 1:
+                # Reading has not touched the GPU.
+                self.enter_context(not_intercepting())
+                self._births = None
             self._stops_reading |= self._is_futile(course, skipped, now - self._start)
         if skipped >= self._most or self._itinerary.is_overdue():
             return Hop(0)
@@ -42,7 +50,9 @@ class Scouting:
             return Hop(conditions.are_known(skipped) and course.is_dull())
         if not all(feed.keeps_indices for feed in course.feeds):
             return Hop(0)
-        most = min((course.turns_left() or 0) - 1 - course.turns_in_hand(), self._most - skipped, _LONGEST_HOP)
+        most = min(
+            (course.turns_left() or 0) - 1 - course.turns_in_hand(), self._most - skipped, _LONGEST_HOP
+        )
         turns = next((turn for turn in range(most) if not conditions.are_known(skipped + turn)), max(most, 0))
         return Hop(turns, is_unread=True)
 
@@ -60,8 +70,9 @@ class Scouting:
         virtual_gpu.record("reading", position)
 
 
-class Retracing:
+class Retracing(contextlib.ExitStack):
     def __init__(self, turns: int) -> None:
+        super().__init__()
         self._turns = turns
 
     def __call__(self, course: Course, skipped: int) -> Hop:

@@ -46,7 +46,9 @@ class Collate:
         self._calls += 1
         if measures.is_sample:
             self._next_sample = self._calls + self._calls // 4
-        is_big = any(size > 1.1 * self._usual.get(axis, 0) and is_length(axis) for axis, size in shape.items())
+        is_big = any(
+            size > 1.1 * self._usual.get(axis, 0) and is_length(axis) for axis, size in shape.items()
+        )
         if count is not None and 0 < count <= _MAX_ROWS and (measures.is_sample or is_big):
             measures.rows = [shape_of(sample) for sample in samples[:count]]
         return Measured(batch, measures)

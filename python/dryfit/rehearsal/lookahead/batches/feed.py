@@ -44,10 +44,8 @@ class Entry:
 class Feed:
     """It holds its iterator only weakly, since dropping an iterator is what stops its workers."""
 
-    def __init__(self, loader: Any, iterator: Any, start: Callable[[], None], observer: Any) -> None:
-        self.number = -1
-        self.delivered = 0
-        self.lag: int | None = None
+    def __init__(self, loader: Any, iterator: Any, start: Callable[[], None], on_delivery: Callable[["Feed",
+    Entry], None]) -> None: self.number = -1 self.delivered = 0 self.lag: int | None = None
         """How many batches the script fetches before it needs them."""
         self.trains = False
         self.is_skipping = False
@@ -58,7 +56,7 @@ class Feed:
         self.sizes: defaultdict[Axis, Counter[int]] = defaultdict(Counter)
         self.sampled_rows: list[Shape] = []
         self.iterator = weakref.ref(iterator)
-        self._observer = observer
+        self._on_delivery = on_delivery
         self._entries: dict[int, Entry] = {}
         self._read = self._rows_read = 0
         self._end: int | None = None
@@ -92,8 +90,7 @@ class Feed:
 
     def deliver(self, iterator: Any) -> Any:
         entry = self.entry(self.delivered)
-        batch, error, entry.batch, entry.error = entry.batch, entry.error, None, None
-        if isinstance(error, StopIteration):
+        if isinstance(entry.error, StopIteration):
             # An iterator may be asked again, and a stream may then have more.
             del self._entries[self.delivered]
             self._read -= 1
@@ -104,13 +101,12 @@ class Feed:
             self.number = next(_numbers)
         try:
             if not (_fetching.depth or self.is_skipping):
-                return self._observer.on_delivery(self, entry, batch, error)
-            if error:
-                raise error
-            return batch
+                self._on_delivery(self, entry)
+            if entry.error:
+                raise entry.error
+            return entry.batch
         finally:
-            # Its traceback holds this frame, and the cycle would keep the script's frames and their tensors.
-            del error
+            entry.batch = entry.error = None
 
     def entry(self, position: int) -> Entry:
         """Reads up to there, or up to what can't be read."""
@@ -164,7 +160,11 @@ class Feed:
             self.sampled_rows += measures.rows
 
     def largest_before(self, position: int, axis: Axis) -> int | None:
-        later = (entry.measures.shape.get(axis, 0) for entry in self._entries.values() if entry.position >= position)
+        later = (
+            entry.measures.shape.get(axis, 0)
+            for entry in self._entries.values()
+            if entry.position >= position
+        )
         return max(self.sizes[axis] - Counter(later), default=None)
 
     def compare_contents(self) -> None:
@@ -174,7 +174,7 @@ class Feed:
                 entry.measures.shape = shape_of(entry.batch, entry.measures.count, contents=self.contents)
 
     def pass_over(self, count: int) -> None:
-        """Fill the next places with repeats of one batch, so that they can be skipped without being loaded."""
+        """Fill the next places with repeats of one batch, so that they are skipped without being loaded."""
         iterator = self.iterator()
         if iterator is None or not self.keeps_indices:
             return
@@ -186,7 +186,7 @@ class Feed:
 
     def total(self) -> int | None:
         """The number of batches, where that is known."""
-        if self._end is None and not self._total and (iterator := self.iterator()):
+        if self._end is None and not self._total and (iterator := self.iterator()) is not None:
             # Some samplers count their batches by making them.
             with seeds.left_alone():
                 self._total.append(loaders.count_batches(iterator))

@@ -13,8 +13,6 @@ from dryfit.rehearsal.lookahead.growth import busiest_card
 
 # Shifted labels are a token shorter or longer.
 _SHIFT = 2
-# The first turn may still run a batch that was fetched earlier.
-_TURNS_PER_LENGTH = 2
 
 
 class _Shortening:
@@ -68,30 +66,35 @@ class Probes:
     def are_under_way(self) -> bool:
         return bool(self._batches)
 
-    def substitute(self, feed: Feed, entry: Entry) -> list[Any]:
-        """The batch to deliver in its place, if any."""
+    def substitute(self, feed: Feed, entry: Entry) -> None:
+        """Past the end of the pass too, where a loop allows that."""
         if self._batches and feed.dataset == self._dataset:
             self._turns = self._turns or 0
             self._others += [entry.measures.shape[self._axis]] if self._axis in entry.measures.shape else []
-            return [copy.deepcopy(self._batches[0][1])]
-        return []
+            # The script may change what it is given.
+            entry.batch, entry.error = copy.deepcopy(self._batches[0][1]), None
 
-    def prepare(self, feed: Feed, entry: Entry, batch: Any) -> None:
+    def prepare(self, feed: Feed, entry: Entry) -> None:
         orders = self._orders
         if (feed.number, entry.position) != (orders.get("feed"), orders.get("position")):
             return
         sizes = {(name_of(axis), size): axis for axis, size in entry.measures.shape.items()}
         axis = sizes.get((orders["axis"], orders["size"]))
-        if axis is not None:
+        # Another thread's queue would hide which length is running.
+        if axis is not None and feed.is_on_main_thread:
             self._dataset, self._axis = feed.dataset, axis
-            cuts = [(length, _Shortening(orders["size"], length, is_ragged=EACH in axis)) for length in orders["lengths"]]
-            self._batches = [(length, cut.of(batch)) for length, cut in cuts]
+            cuts = [
+                (length, _Shortening(orders["size"], length, is_ragged=EACH in axis))
+                for length in orders["lengths"]
+            ]
+            self._batches = [(length, cut.of(entry.batch)) for length, cut in cuts]
 
-    def end_turn(self, feeds: list[Feed]) -> None:
+    def end_turn(self, feeds: list[Feed], turns_in_hand: int) -> None:
+        """A length is measured once the batches that the script fetched earlier have run."""
         if self._turns is None or not self._batches or all(feed.dataset != self._dataset for feed in feeds):
             return
         self._turns += 1
-        if self._turns > _TURNS_PER_LENGTH:
+        if self._turns > 1 + max(turns_in_hand, 1):
             length, peak = self._batches.pop(0)[0], torch.cuda.max_memory_allocated(busiest_card())
             virtual_gpu.record("probed", {"length": length, "peak_bytes": peak, "other_sizes": self._others})
             self._turns, self._others = 1, []

@@ -12,6 +12,7 @@ Shape = dict[Axis, int]
 
 ITEMS, CHARACTERS = "items", "characters"
 TOTAL, FULLEST, FILLED = "total", "fullest", "filled"
+CONTENTS = (FULLEST, FILLED)
 EACH = "*"
 
 MAX_NESTING = 8
@@ -20,12 +21,16 @@ _NUMBERS = (int, float, bool, type(None))
 
 
 def is_length(axis: Axis) -> bool:
-    return axis[-1] not in (TOTAL, FULLEST, FILLED)
+    return axis[-1] not in (TOTAL, *CONTENTS)
 
 
 def name_of(axis: Axis) -> str:
     path = "batch" + "".join(f"[{key if key == EACH else repr(key)}]" for key in axis[:-1])
-    return f"dimension {axis[-1]} of {path}" if isinstance(axis[-1], int) else f"the length of {path}"
+    return (
+        f"dimension {axis[-1]} of {path}"
+        if isinstance(axis[-1], int)
+        else f"the number of {axis[-1]} in {path}"
+    )
 
 
 def sizes_of(value: Any) -> Sequence[int] | None:
@@ -96,7 +101,7 @@ class _Measure:
         """Rows or tokens, whose order doesn't matter, and not fields such as `(inputs, labels)`."""
         if len(items) > _MAX_FIELDS or all(type(item) in _NUMBERS for item in items):
             return True
-        are_batched = all((sizes_of(item) or [None])[0] == self._rows for item in items)
+        are_batched = all((sizes_of(item) or [-1])[0] == self._rows for item in items)
         return len(items) == self._rows and not are_batched and (len(items) > 3 or bool(path))
 
 
@@ -106,8 +111,8 @@ _COUNTS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.int8, torch
 def shape_of(value: Any, rows: int | None = None, *, contents: int = 0) -> Shape:
     """Empty for what can't be measured.
 
-    A script may cut a batch down by its mask or its lengths. So with `contents` of 1 the shape has the fullest row
-    of each integer tensor too, and with 2 how much of it is filled.
+    A script may cut a batch down by its mask or its lengths. So with `contents` of 1 the shape has the
+    fullest row of each integer tensor too, and with 2 how much of it is filled.
     """
     measure = _Measure(rows)
     try:
@@ -133,7 +138,7 @@ def _covers(bigger: Shape, smaller: Shape) -> bool:
 
 
 class Frontier:
-    """The biggest shapes that have run. Two that are each big in one way don't cover one that is big in both."""
+    """The biggest shapes that ran. Two that are each big in one way don't cover one that is big in both."""
 
     def __init__(self) -> None:
         self._shapes: list[Shape] = []

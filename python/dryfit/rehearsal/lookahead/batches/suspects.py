@@ -99,9 +99,9 @@ def describe(candidates: list[tuple[Feed, Entry]]) -> dict[str, Any] | None:
     usual = _usual(feed.sizes[axis], size)
     indices = indices if len(indices) == len(lengths) and min(indices, default=0) >= 0 else []
     iterator = feed.iterator()
-    dataset = iterator and loaders.dataset_of(iterator)
+    dataset = None if iterator is None else loaders.dataset_of(iterator)
     chance = None
-    if iterator and indices:
+    if iterator is not None and indices:
         chance = _chance_of_drawing(loaders.sampler_of(iterator), indices[lengths.index(max(lengths))])
     if chance is None and (total := feed.total()):
         # One failure in the batches so far.

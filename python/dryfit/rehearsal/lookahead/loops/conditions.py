@@ -1,7 +1,8 @@
 """Learns how a script branches on its counters, so that no skip jumps over a limit or an evaluation.
 
-A counter's value is swapped for a `Spy`: an equal integer that knows its future values, and notes each comparison
-that it takes part in. A later turn may be skipped if all the comparisons of some turn that ran come out the same.
+A counter's value is swapped for a `Spy`: an equal integer that knows its future values, and notes each
+comparison that it takes part in. A later turn may be skipped if all the comparisons of some turn that ran
+come out the same.
 """
 
 import numbers
@@ -22,9 +23,9 @@ _PROGRESS_BARS = ("tqdm", "rich")
 
 
 class Cycle(NamedTuple):
-    """Where a value comes from `count % length`."""
+    """Where a value comes from `value % length`."""
 
-    count: int
+    value: int
     length: int
 
 
@@ -47,7 +48,7 @@ class Conditions:
         self.is_open = True
         self._cycles = cycles
         self._paths: dict[Hashable, _Path] = {}
-        self._routes: set[Hashable] = set()
+        self._branches: set[Hashable] = set()
         self._route: list[Hashable] = []
         self._path = _Path(0, [], set())
 
@@ -67,14 +68,14 @@ class Conditions:
         if spy.cycle:
             count, outcomes = self._cycles.get((place, spy.cycle.length), (0, set()))
             # A count that starts again with each epoch has nothing more to show.
-            outcomes |= {outcome, outcome if spy.cycle.count >= count else not outcome}
-            self._cycles[place, spy.cycle.length] = (spy.cycle.count, outcomes)
+            outcomes |= {outcome, outcome if spy.cycle.value >= count else not outcome}
+            self._cycles[place, spy.cycle.length] = (spy.cycle.value, outcomes)
 
     def end_turn(self) -> bool:
-        """Say whether the script has just taken a new way, after others."""
+        """Say whether the script has just taken a new branch."""
         route = tuple(self._route)
-        is_new = bool(self._routes) and route not in self._routes
-        self._routes.add(route)
+        is_new = self.turn > 0 and not self._branches.issuperset(route)
+        self._branches.update(route)
         if len(route) <= _MAX_CONDITIONS:
             self._paths[route] = self._path
         self.move(1)
@@ -131,7 +132,9 @@ class Spy(int):
             result = Spy.of(int(value), self.conditions, lambda t: operation(mine(t), theirs(t)), counters)
             result.operations = self.operations + other.operations
         else:
-            result = Spy.of(int(value), self.conditions, lambda t: operation(mine(t), constant), self.counters)
+            result = Spy.of(
+                int(value), self.conditions, lambda t: operation(mine(t), constant), self.counters
+            )
             result.operations = self.operations
         result.operations += 1
         result.cycle = Cycle(int(self), constant) if operation is operator.mod else self.cycle

@@ -18,6 +18,7 @@ class _Counter:
     is_even: bool = True
     """Otherwise it is a running total, such as of tokens, and its stride is a mean."""
     turns: int = 0
+    has_kept_pace: bool = True
 
 
 def _number(value: object) -> int | None:
@@ -27,18 +28,20 @@ def _number(value: object) -> int | None:
 
 
 class Counters:
-    """Call `watch` at the same moment of each turn. Two turns show what rises, and the third how it is used."""
+    """Call `watch` at the same moment of each turn. Two turns show what rises, and a third its uses."""
 
     def __init__(self, conditions: Conditions, is_data: Callable[[object], bool]) -> None:
         self.conditions = conditions
         self.are_known = False
+        self.stray: str | None = None
+        """A variable of the script's that rises by means that can't be followed, such as `next(numbers)`."""
         self._is_data = is_data
         self._looks = 0
         self._counters: dict[Address, _Counter] = {}
         self._rounds: weakref.WeakKeyDictionary[Counted, int] = weakref.WeakKeyDictionary()
 
     def watch(self) -> bool:
-        """Say whether the turn took a new way through the script."""
+        """Say whether the turn took a new branch."""
         places = Places()
         self._looks += 1
         if self._looks == 1:
@@ -49,7 +52,9 @@ class Counters:
         is_new = self.are_known and self.conditions.end_turn()
         if self._looks > 1:
             self._counters = {at: it for at, it in self._counters.items() if self._follow(at, places.get(at))}
-        if not self.are_known:
+        if self.are_known:
+            self.stray = next((str(at[-1]) for at in self._counters if self._strays(at, places)), None)
+        else:
             for frame in places.frames.values():
                 frames.replace_iterators(frame, self._count_rounds)
         self._spy(places)
@@ -67,7 +72,8 @@ class Counters:
             counter.stride = rise
             return rise > 0 or (rise < 0 and type(found) is not list)
         if counter.is_even and self.are_known:
-            if rise != counter.stride:
+            counter.has_kept_pace = rise == counter.stride
+            if not counter.has_kept_pace:
                 self.conditions.forget(address)
             return True
         counter.is_even &= rise == counter.stride
@@ -76,6 +82,11 @@ class Counters:
         counter.stride += (rise - counter.stride) / counter.turns
         is_total = type(found) is Spy and address in found.counters if self.are_known else type(found) is int
         return is_total and rise > 0
+
+    def _strays(self, address: Address, places: Places) -> bool:
+        counter = self._counters[address]
+        is_rising = counter.is_even and counter.has_kept_pace
+        return is_rising and type(places.get(address)) is int and places.is_users_variable(address)
 
     def _count_rounds(self, iterator: Iterator[Any]) -> Counted:
         loop = iterator if type(iterator) is Counted else Counted(iterator)

@@ -11,7 +11,8 @@ from typing import Any
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _NEWEST_KNOWN = (3, 14)
-_SEARCHED_WORDS = 24
+# In a frame, before its variables.
+_HEADER_WORDS = 9 if sys.version_info < (3, 14) else 10
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _NEVER_FALL_THROUGH = {
     "JUMP_ABSOLUTE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT",
@@ -88,45 +89,36 @@ def _word(address: int) -> ctypes.c_size_t:
     return ctypes.c_size_t.from_address(address)
 
 
-def _stack_address(frame: FrameType, header_words: int) -> int:
+def _iterator_places(frame: FrameType) -> list[ctypes.c_size_t]:
     code = frame.f_code
     if sys.version_info < (3, 11):
-        return _word(id(frame) + 8 * _WORD).value
-    names = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
-    return _word(id(frame) + 3 * _WORD).value + (header_words + names) * _WORD
+        stack = _word(id(frame) + 8 * _WORD).value
+    else:
+        names = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+        stack = _word(id(frame) + 3 * _WORD).value + (_HEADER_WORDS + names) * _WORD
+    return [_word(stack + slot * _WORD) for slot in _slots_now(frame)]
 
 
 @functools.cache
-def _header_words() -> int | None:
-    """How far into a frame its variables start, found by looking for a known iterator. None if it isn't there."""
+def can_reach_iterators() -> bool:
+    """Whether two known iterators are found where they should be."""
     is_known = sys.implementation.name == "cpython" and sys.version_info[:2] <= _NEWEST_KNOWN
     if not is_known or "t" in sys.abiflags or hasattr(sys, "getobjects"):
-        return None
+        return False
+    known = [iter("x"), iter(range(1))]
 
-    def search(wanted: int) -> int | None:
-        frame = sys._getframe(1)
-        places = (_stack_address(frame, words) for words in range(_SEARCHED_WORDS))
-        is_expected = _slots_now(frame) == (0,)
-        return next((i for i, place in enumerate(places) if is_expected and _word(place).value == wanted), None)
+    def are_found() -> bool:
+        return [place.value for place in _iterator_places(sys._getframe(1))] == list(map(id, known))
 
-    def loop() -> int | None:
-        iterator = iter("x")
-        for _ in iterator:
-            found = search(id(iterator))
-        return found
-
-    return loop()
-
-
-def can_reach_iterators() -> bool:
-    return _header_words() is not None
+    for _ in known[0]:
+        for _ in known[1]:
+            return are_found()
+    return False
 
 
 def replace_iterators(frame: FrameType, replace: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
     """Swap the iterator of each `for` loop whose body the frame is running."""
-    header = _header_words()
-    for slot in _slots_now(frame) if header is not None else ():
-        place = _word(_stack_address(frame, header or 0) + slot * _WORD)
+    for place in _iterator_places(frame) if can_reach_iterators() else ():
         # The lowest bits mark a reference that the frame doesn't own.
         if not place.value or place.value % _WORD:
             continue

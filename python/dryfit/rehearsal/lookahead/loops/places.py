@@ -76,6 +76,10 @@ class Places:
                 if len(address) <= _MAX_DEPTH and not kind.__module__.startswith("dryfit.rehearsal"):
                     waiting.extend(((*address, key), item) for key, item in _items(_members(value)))
 
+    def is_users_variable(self, address: Address) -> bool:
+        frame = self.frames.get(address[0])
+        return len(address) == 2 and (frame is None or sites.is_users(frame.f_code.co_filename))
+
     def get(self, address: Address) -> Any:
         value: Any = self._roots
         for key in address:

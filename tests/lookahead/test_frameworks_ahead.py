@@ -1,0 +1,63 @@
+"""Look-ahead names the step that running every step names, and stops where the script would."""
+
+import pytest
+from conftest import TESTS
+
+RAGGED = TESTS / "scripts" / "ragged.py"
+
+
+@pytest.fixture
+def ragged(run):
+    return lambda arguments, *flags: run("--memory", "1GiB", *flags, RAGGED, *arguments.split())
+
+
+@pytest.mark.parametrize("loop", ["plain --workers 2", "trainer", "lightning"])
+def test_names_the_step_that_all_names_under_a_seeded_shuffle(ragged, loop):
+    arguments = f"{loop} --shuffle seeded --accumulate 2"
+    ahead, whole = ragged(arguments).report, ragged(arguments, "--all").report
+    assert ahead["oom"] == whole["oom"]
+    assert ahead["needed_bytes"] == pytest.approx(whole["needed_bytes"], rel=0.01)
+    for report in (ahead, whole):
+        assert [(it["cause"], it["samples"]) for it in report["findings"]] == [("long-sample", [1803])]
+        assert not any("seeded" in caveat for caveat in report["caveats"])
+    counts = ahead["coverage"]
+    assert counts["steps_run"] + counts["steps_skipped"] == ahead["oom"]["step"] - 1
+    assert 0 < counts["steps_run"] < counts["steps_skipped"]
+
+
+@pytest.mark.parametrize("loop", ["plain", "by_steps --stream", "accelerated", "trainer", "lightning"])
+def test_a_long_row_just_beyond_the_step_limit_raises_no_alarm(ragged, loop):
+    report = ragged(f"{loop} --max-steps 225").report
+    counts = report["coverage"]
+    assert (report["verdict"], report["findings"], counts["complete"]) == ("fits", [], True)
+    assert counts["steps_run"] + counts["steps_skipped"] == 225
+    assert counts["steps_run"] < 60
+
+
+@pytest.mark.parametrize("loop", ["by_steps --max-steps 2000", "trainer", "lightning"])
+def test_an_evaluation_that_first_comes_in_the_third_epoch_is_reached(ragged, loop):
+    report = ragged(f"{loop} --long-row -1 --long-evaluation-row 60 --evaluate-every 700").report
+    assert (report["oom"]["step"], report["oom"]["phase"]) == (701, "evaluation")
+    assert report["findings"][0]["samples"] == [60]
+
+
+def test_a_healthy_run_is_followed_into_its_second_epoch(ragged):
+    result = ragged("plain --long-row -1", "--strict")
+    counts = result.report["coverage"]
+    assert (result.status, counts["steps_run"] + counts["steps_skipped"], counts["batches_seen"]) == (
+        0,
+        302,
+        310,
+    )
+    assert (result.report["caveats"], counts["unseen"]) == ([], ["later epochs, and what follows training"])
+
+
+def test_a_stream_fails_in_the_very_last_step(ragged):
+    result = ragged("by_steps --stream --accumulate 3 --max-steps 76")
+    assert (result.report["oom"]["step"], result.report["findings"][0]["samples"]) == (76, [1803])
+    assert "Sample 1803 has a length of 40,000" in result.out
+
+
+def test_an_unseeded_order_is_said_to_be_with_its_chance(ragged):
+    caveats = ragged("plain --shuffle unseeded").report["caveats"]
+    assert any("isn't seeded" in caveat and "100% per epoch" in caveat for caveat in caveats)

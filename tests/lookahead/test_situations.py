@@ -1,0 +1,189 @@
+"""Look-ahead in scripts that grow, branch, filter, or fetch their batches in unusual ways."""
+
+import pytest
+
+PRELUDE = """\
+import collections, itertools, random, sys, time, torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+random.seed(0)
+def rows(count, long={}):
+    return [torch.ones(long.get(index) or random.randint(8, 40), dtype=torch.long) for index in range(count)]
+def pad(rows):
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True)
+def loader(count, long={}):
+    return DataLoader(rows(count, long), 8, collate_fn=pad)
+model = nn.Sequential(nn.Embedding(4, 1024), nn.Tanh()).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+def step(*batches):
+    sum(model(batch.cuda()).mean() for batch in batches).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+def block(kib):
+    return torch.empty(kib << 10, dtype=torch.uint8, device="cuda")
+"""
+
+
+@pytest.fixture
+def rehearse(run, script):
+    return lambda code, *flags: run("--memory", "1GiB", *flags, script(code, PRELUDE)).report
+
+
+def test_the_longest_length_fits_and_a_third_more_does_not(rehearse):
+    code = "for batch in loader(800, {{700: {}}}): step(batch)"
+    longest = rehearse(code.format(40_000))["findings"][0]["max_length"]
+    verdicts = [rehearse(code.format(length))["verdict"] for length in (longest, longest * 4 // 3)]
+    assert verdicts == ["fits", "oom"]
+
+
+def test_labels_and_inputs_that_are_only_big_together_are_run(rehearse):
+    report = rehearse("""
+        sizes = {100: (12_000, 9), 200: (9, 12_000), 300: (11_000, 11_000)}
+        pairs = [[torch.ones(8, size, dtype=torch.long) for size in sizes.get(i, (9, 9))] for i in range(400)]
+        for inputs, labels in DataLoader(pairs, None):
+            step(inputs, labels)
+    """)
+    assert report["oom"]["step"] == 301
+
+
+def test_a_batch_that_the_script_passed_over_covers_nothing(rehearse):
+    report = rehearse("""
+        for batch in loader(4000, {1000: 90_000, 3000: 30_000}):
+            if batch.shape[1] < 50_000:
+                step(batch)
+    """)
+    assert (report["oom"]["step"], report["findings"][0]["samples"]) == (375, [3000])
+
+
+def test_a_row_is_run_again_once_the_model_has_changed(rehearse):
+    report = rehearse("""
+        for index, batch in enumerate(loader(4000, {100: 9000, 3000: 9000})):
+            if index == 200:
+                model.extend([nn.Tanh(), nn.Tanh()])
+            step(batch)
+    """)
+    assert report["oom"]["step"] == 376
+
+
+def test_a_long_row_is_seen_through_fixed_padding_that_the_script_trims(rehearse):
+    report = rehearse("""
+        ids = torch.zeros(400, 20_000, dtype=torch.int32)
+        ids[:, :20] = ids[300] = 1
+        for (batch,) in DataLoader(TensorDataset(ids), 8):
+            step(batch[:, : batch.count_nonzero(1).max()])
+    """)
+    assert report["oom"]["step"] == 38
+
+
+def test_a_batch_size_that_is_too_big_is_not_blamed_on_a_row(rehearse):
+    report = rehearse("""
+        lengths = {index: int(random.lognormvariate(8, 0.5)) for index in range(1000)}
+        for batch in DataLoader(rows(1000, lengths), 64, collate_fn=pad):
+            step(batch)
+    """)
+    assert (report["oom"]["step"], report["findings"]) == (1, [])
+
+
+def test_growth_is_carried_over_skipped_steps_and_epochs(rehearse):
+    report = rehearse("""
+        kept, batches = [], loader(4000)
+        for _ in range(40):
+            for batch in batches:
+                step(batch)
+                kept.append(block(256))
+    """)
+    room = report["gpu"]["capacity_bytes"] - report["gpu"]["overhead_bytes"]
+    assert report["oom"]["step"] == pytest.approx(room / (256 << 10), rel=0.06)
+    assert report["oom"]["extrapolated"]
+    assert report["coverage"]["steps_run"] < 500
+    assert any("256 KiB per step" in caveat for caveat in report["caveats"])
+
+
+@pytest.mark.parametrize(("keeper", "rows"), [("collections.deque(maxlen=100)", 16_000), ("[]", 4000)])
+def test_growth_that_is_bounded_or_cleared_each_epoch_is_no_alarm(rehearse, keeper, rows):
+    report = rehearse(f"""
+        batches = loader({rows})
+        for _ in range(3):
+            kept = {keeper}
+            for batch in batches:
+                step(batch)
+                kept.append(block(1000))
+    """)
+    assert report["verdict"] == "fits"
+    assert report["coverage"]["steps_skipped"] > 200
+
+
+def test_a_close_call_points_to_all(rehearse):
+    report = rehearse("for batch in loader(800, {700: 13_300}): step(batch)")
+    assert any("close call" in caveat and "--all" in caveat for caveat in report["caveats"])
+
+
+def test_a_schedule_and_a_checkpoint_get_the_real_step(rehearse):
+    report = rehearse("""
+        schedule, losses = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=500), []
+        for index, batch in enumerate(loader(4000)):
+            step(batch)
+            schedule.step()
+            losses.append(0.5)
+            if index % 100 == 99:
+                torch.save({"index": index, **schedule.state_dict()}, "checkpoint.pt")
+        assert (index, schedule.last_epoch, len(losses)) == (499, 500, 500)
+        assert type(torch.load("checkpoint.pt")["index"]) is int
+    """)
+    assert report["verdict"] == "fits"
+    assert report["coverage"]["steps_skipped"] > 400
+
+
+def test_a_script_that_fails_only_when_steps_are_skipped_is_run_again(rehearse):
+    report = rehearse("""
+        seen = torch.zeros(())
+        for batch in loader(400):
+            step(batch)
+            seen += len(batch)
+        assert seen == 400
+    """)
+    assert (report["verdict"], report["coverage"]["steps_run"]) == ("fits", 50)
+
+
+def test_a_corrupt_row_far_ahead_is_the_scripts_own_crash(rehearse):
+    report = rehearse("""
+        for batch in DataLoader(rows(3000) + ["corrupt"] + rows(99), 8, collate_fn=pad):
+            step(batch)
+    """)
+    assert report["verdict"] == "unknown"
+    assert "TypeError" in report["reason"]
+    assert report["coverage"]["steps_skipped"] > 300
+
+
+def test_an_endless_stream_ends_at_the_time_limit(rehearse):
+    code = """
+        class Endless(IterableDataset):
+            def __iter__(self):
+                return itertools.repeat(torch.ones(9, dtype=torch.long))
+        for batch in DataLoader(Endless(), 8):
+            step(batch)
+    """
+    report = rehearse(code, "--time-limit", "1")
+    assert (report["verdict"], report["coverage"]["complete"]) == ("fits", False)
+    assert "time limit of 1 s" in report["coverage"]["unseen"][0]
+
+
+def test_past_the_time_limit_the_evaluation_is_still_reached(rehearse):
+    code = """
+        def slowly(rows):
+            time.sleep(0.02)
+            return pad(rows)
+        for batch in DataLoader(rows(16_000), 8, collate_fn=slowly):
+            step(batch)
+        with torch.no_grad():
+            model.eval()(pad(rows(8, {0: 40_000})).cuda())
+    """
+    report = rehearse(code, "--time-limit", "3")
+    assert (report["oom"]["step"], report["oom"]["phase"]) == (2001, "evaluation")
+    assert "no time to read" in report["coverage"]["unseen"][0]
+
+
+@pytest.mark.parametrize("limit", ["0", "-1", "nan"])
+def test_a_senseless_time_limit_is_refused(run, script, limit):
+    result = run("--time-limit", limit, script("train(1)"))
+    assert (result.status, "seconds above 0" in result.err) == (2, True)
