@@ -1,4 +1,4 @@
-"""Times look-ahead on a masked-LM job whose long row is at step 9,013, against its imports and DataLoader alone.
+"""Times look-ahead on a job with a long row at step 9,013, against its imports and DataLoader alone.
 
 With the argument `train` or `read`, this file is that job or its peer.
 """

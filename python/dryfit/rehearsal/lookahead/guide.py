@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -40,8 +39,8 @@ class Guide:
         self._evaluation = Track(plan, itinerary, lambda: self._tally(0), trains=False)
         self._unclaimed: dict[Feed, int] = {}
         """The batches of each feed since the last turn that used it."""
-        self._unused: Feed | None = None
-        """The feed of the latest batch, until a pass has used it."""
+        self._latest: Feed | None = None
+        self._is_latest_used = True
         self._steps = self._backward_passes = self._evaluations = self._failures = 0
         self._is_ending_turn = False
 
@@ -63,7 +62,7 @@ class Guide:
             self._on_batch(feed.dataset)
             self._probes.prepare(feed, entry)
             self._unclaimed[feed] = self._unclaimed.get(feed, 0) + 1
-            self._unused = feed
+            self._latest, self._is_latest_used = feed, False
             if feed.is_unseeded and feed.shapes_vary:
                 virtual_gpu.note("unseeded")
             # Lightning counts its batches, and never asks for one too many.
@@ -76,7 +75,7 @@ class Guide:
 
     def after_evaluating(self) -> None:
         """An outermost module has run in an evaluation."""
-        feed, self._unused = self._unused, None
+        feed, self._is_latest_used = None if self._is_latest_used else self._latest, True
         self._evaluations += 1
         self._itinerary.on_evaluation()
         if feed and not feed.trains and feed in self._unclaimed:
@@ -87,7 +86,7 @@ class Guide:
 
     def after_backward(self) -> None:
         self._backward_passes += 1
-        self._unused = None
+        self._is_latest_used = True
         if not self._unclaimed and not self._training.course and self._evaluation.course:
             # The step began with a pass in evaluation mode, as one that samples from its model does.
             self._unclaimed = {feed: 1 for feed in self._evaluation.course.feeds if not feed.is_whole()}
@@ -103,8 +102,8 @@ class Guide:
     def on_failure(self, *, is_evaluating: bool) -> None:
         self._failures += 1
         if self._failures <= _DESCRIBED_FAILURES and not self._is_ending_turn:
-            track = self._evaluation if is_evaluating else self._training
-            if suspect := suspects.describe(self._batches_in_use(track)):
+            batches = self._batches_in_evaluation() if is_evaluating else self._batches_in_training()
+            if suspect := suspects.describe(batches):
                 virtual_gpu.record("suspect", suspect)
 
     def is_done(self) -> bool:
@@ -116,8 +115,16 @@ class Guide:
             return True
         return self._itinerary.is_done(self._training.obstacle(), self._training.growth.is_filling_the_card())
 
-    def _batches_in_use(self, track: Track) -> list[tuple[Feed, Entry]]:
-        course = track.course
+    def _batches_in_evaluation(self) -> list[tuple[Feed, Entry]]:
+        feed = self._latest
+        if feed is None or (feed.trains and self._steps):
+            return []
+        is_settled = feed.lag is not None and not feed.is_whole()
+        places = [feed.lag or 0] if is_settled else range(1 + (1 if feed.lag is None else feed.lag))
+        return [(feed, feed.entry(feed.delivered - 1 - place)) for place in places]
+
+    def _batches_in_training(self) -> list[tuple[Feed, Entry]]:
+        course = self._training.course
         if course and course.turns > 1 and self._unclaimed and set(course.feeds) >= set(self._unclaimed):
             return course.batches_in_use(self._backward_passes)
         counts = dict(self._unclaimed)

@@ -44,8 +44,16 @@ class Entry:
 class Feed:
     """It holds its iterator only weakly, since dropping an iterator is what stops its workers."""
 
-    def __init__(self, loader: Any, iterator: Any, start: Callable[[], None], on_delivery: Callable[["Feed",
-    Entry], None]) -> None: self.number = -1 self.delivered = 0 self.lag: int | None = None
+    def __init__(
+        self,
+        loader: Any,
+        iterator: Any,
+        start: Callable[[], None],
+        on_delivery: Callable[["Feed", Entry], None],
+    ) -> None:
+        self.number = -1
+        self.delivered = 0
+        self.lag: int | None = None
         """How many batches the script fetches before it needs them."""
         self.trains = False
         self.is_skipping = False
