@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 from dryfit.errors import Error
 from dryfit.rehearsal.launch import rehearse
 from dryfit.report import Report
+from dryfit.sampling.cost import Cost
+from dryfit.sampling.sampler import BatchSampler
 
 if TYPE_CHECKING:
     from dryfit.training.backward import backward
     from dryfit.training.chunk import chunk
+    from dryfit.training.measure import measure
     from dryfit.training.verify import verify
 
-__all__ = ["Error", "Report", "backward", "chunk", "rehearse", "verify"]
+__all__ = ["BatchSampler", "Cost", "Error", "Report", "backward", "chunk", "measure", "rehearse", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import nested_concat
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from dryfit.accelerate import check_supported
 from dryfit.errors import UsageError
+from dryfit.sampling.sampler import BatchSampler
 from dryfit.training import backward, evaluation
 from dryfit.training.batches import tree
 from dryfit.training.batches.batch import Batch
@@ -26,9 +31,24 @@ __all__ = ["Trainer"]
 
 Prediction = tuple[Any, Any, Any]
 
+_SAMPLER_FILE = "batch_sampler.json"
+# What a DataLoader takes besides its rows.
+_LOADER_OPTIONS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
 
 class Trainer(transformers.Trainer):
-    """Takes Trainer's arguments, and those of `dryfit.backward` that cap or trim the pieces."""
+    """Takes Trainer's arguments, and those of `dryfit.backward` that cap or trim the pieces.
+
+    A `batch_sampler` makes the training batches, in place of `per_device_train_batch_size`.
+    """
 
     def __init__(
         self,
@@ -38,8 +58,12 @@ class Trainer(transformers.Trainer):
         max_rows: int | None = None,
         trim: bool = True,
         weight: Callable[[Any], Any] | None = None,
+        batch_sampler: BatchSampler | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(batch_sampler, BatchSampler | None):
+            raise UsageError(f"`batch_sampler=` must be a dryfit.BatchSampler, not {batch_sampler!r:.60}.")
+        self._batch_sampler = batch_sampler
         self._piece_limits = Limits.parse(memory, max_tokens, max_rows)
         self._piece_options: dict[str, Any] = {"trim": trim, "weight": weight}
         self._evaluates_whole = self._piece_limits == Limits()
@@ -54,6 +78,34 @@ class Trainer(transformers.Trainer):
             raise UsageError(
                 "LOMO steps inside backward, so it would step on each piece. Choose another optimizer."
             )
+        if batch_sampler is not None:
+            self.add_callback(_SamplerSaver(batch_sampler))
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        if (sampler := self._batch_sampler) is None:
+            return super().get_train_dataloader()
+        # Trainer's own loader has the columns and the collator that it would use.
+        with swapped(self.accelerator, "prepare", lambda loader: loader):
+            stock: Any = super().get_train_dataloader()
+        rows = None if isinstance(stock.dataset, IterableDataset) else len(stock.dataset)
+        if rows != sampler._lengths.rows:
+            raise UsageError(
+                f"The batch sampler has {sampler._lengths.rows} lengths, and the training set has "
+                f"{'no index' if rows is None else f'{rows} rows'}. It needs one length for each row."
+            )
+        options = {name: getattr(stock, name) for name in _LOADER_OPTIONS}
+        loader: DataLoader[Any] = self.accelerator.prepare(
+            DataLoader(stock.dataset, batch_sampler=sampler, **options)
+        )
+        return loader
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self._batch_sampler is not None:
+            folder = resume_from_checkpoint
+            if folder is True:
+                folder = get_last_checkpoint(self.args.output_dir)
+            _resume(self._batch_sampler, None if self.args.ignore_data_skip else folder)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
@@ -161,6 +213,30 @@ class Trainer(transformers.Trainer):
     def _on_this_rank(self) -> contextlib.AbstractContextManager[None]:
         """Keeps Trainer's label count, which is a collective, out of the pieces."""
         return swapped(self.args, "average_tokens_across_devices", False)
+
+
+class _SamplerSaver(transformers.TrainerCallback):
+    """Trainer resumes by counting batches. The state makes sure that they are the same ones."""
+
+    def __init__(self, sampler: BatchSampler) -> None:
+        self._sampler = sampler
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        if args.should_save and folder.is_dir():
+            draft = folder / f"{_SAMPLER_FILE}.part"
+            draft.write_text(json.dumps(self._sampler.state_dict()))
+            draft.replace(folder / _SAMPLER_FILE)
+
+
+def _resume(sampler: BatchSampler, folder: str | None) -> None:
+    if not folder or not (path := Path(folder, _SAMPLER_FILE)).exists():
+        return
+    try:
+        state = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Can't read {path}: {error}. Delete it to resume without that check.") from None
+    sampler.load_state_dict(state)
 
 
 def _scaled(loss: Tensor, factor: Any) -> Tensor:

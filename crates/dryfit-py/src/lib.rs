@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batches;
 mod pieces;
 mod rehearsal;
 
@@ -20,6 +21,8 @@ fn to_python(error: Error) -> PyErr {
 
 #[pymodule]
 mod _core {
+    #[pymodule_export]
+    use super::batches::{Epoch, Plan, Profile};
     #[pymodule_export]
     use super::pieces::{Lengths, Planner, Step};
     #[pymodule_export]

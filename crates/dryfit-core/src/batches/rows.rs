@@ -1,0 +1,106 @@
+//! An order of the rows in which neighbours have like lengths.
+
+/// A row has a length on each axis, such as a source text and its target.
+#[derive(Clone, Debug)]
+pub(super) struct Rows {
+    axes: usize,
+    /// The data set's index of the row at each place.
+    pub indices: Vec<u32>,
+    lengths: Vec<u32>,
+}
+
+impl Rows {
+    /// Longest first. With several axes, the order is cut into `strips` on each axis but the last, and each
+    /// strip is sorted by the next axis, up and down in turn so that there is no jump between strips.
+    pub fn sorted(lengths: &[u32], axes: usize, indices: &[u32], strips: u64) -> Self {
+        let mut keyed: Vec<_> = indices.iter().map(|&index| (0, index)).collect();
+        Sorter { lengths, axes, strips, rises: vec![false; axes] }.sort(&mut keyed, 0);
+        let lengths = if axes == 1 {
+            // The key has the length, which saves a pass that would miss the cache at every row.
+            keyed.iter().map(|(key, _)| !key).collect()
+        } else {
+            keyed.iter().flat_map(|(_, index)| &lengths[*index as usize * axes..][..axes]).copied().collect()
+        };
+        Self { axes, indices: keyed.iter().map(|(_, index)| *index).collect(), lengths }
+    }
+
+    pub fn len(&self) -> usize {
+        self.indices.len()
+    }
+
+    pub fn at(&self, place: usize) -> &[u32] {
+        &self.lengths[place * self.axes..][..self.axes]
+    }
+
+    pub fn empty_extent(&self) -> Extent {
+        Extent { widths: vec![0; self.axes], rows: 0, tokens: 0 }
+    }
+}
+
+/// Some rows, padded together.
+pub(super) struct Extent {
+    pub widths: Vec<u32>,
+    pub rows: usize,
+    tokens: u128,
+}
+
+impl Extent {
+    /// True if the row widened it.
+    pub fn add(&mut self, row: &[u32]) -> bool {
+        let mut widened = false;
+        for (width, &length) in self.widths.iter_mut().zip(row) {
+            widened |= length > *width;
+            *width = length.max(*width);
+            self.tokens += u128::from(length);
+        }
+        self.rows += 1;
+        widened
+    }
+
+    pub fn padded(&self) -> u128 {
+        u128::from(total(&self.widths)) * self.rows as u128
+    }
+
+    pub fn padding(&self) -> u128 {
+        self.padded() - self.tokens
+    }
+}
+
+fn total(row: &[u32]) -> u64 {
+    row.iter().copied().map(u64::from).sum()
+}
+
+struct Sorter<'a> {
+    lengths: &'a [u32],
+    axes: usize,
+    strips: u64,
+    rises: Vec<bool>,
+}
+
+impl Sorter<'_> {
+    fn sort(&mut self, mut keyed: &mut [(u32, u32)], axis: usize) {
+        let (lengths, axes) = (self.lengths, self.axes);
+        let row = |index: u32| &lengths[index as usize * axes..][..axes];
+        for (key, index) in keyed.iter_mut() {
+            *key = if self.rises[axis] { row(*index)[axis] } else { !row(*index)[axis] };
+        }
+        self.rises[axis] ^= true;
+        keyed.sort_by_key(|(key, _)| *key);
+        if axis + 1 == axes {
+            return;
+        }
+        let weight = |index: u32| u128::from(total(row(index)).max(1));
+        let share = keyed.iter().map(|(_, index)| weight(*index)).sum::<u128>() / u128::from(self.strips);
+        while !keyed.is_empty() {
+            let (mut end, mut tokens) = (0, 0);
+            // Equal lengths stay in one strip.
+            while end < keyed.len() && (tokens <= share || keyed[end].0 == keyed[end - 1].0) {
+                tokens += weight(keyed[end].1);
+                end += 1;
+            }
+            let (strip, rest) = keyed.split_at_mut(end);
+            self.sort(strip, axis + 1);
+            keyed = rest;
+        }
+    }
+}

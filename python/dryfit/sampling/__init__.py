@@ -1,0 +1,1 @@
+"""`BatchSampler` and the cost that it takes. Nothing here imports torch."""

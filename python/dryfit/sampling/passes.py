@@ -1,0 +1,71 @@
+"""One pass over a sampler's epoch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from dryfit import _core
+from dryfit._torch_private import callers
+from dryfit.errors import UsageError
+
+
+class Course(NamedTuple):
+    epoch: _core.Epoch
+    world_size: int
+    steps: int
+    first_step: int
+    # None for the batches of every rank in turn, which Accelerate then deals out.
+    rank: int | None
+
+
+class Progress:
+    """How far training has got, which is behind the sampler wherever a loader reads ahead."""
+
+    def __init__(self, course: Course, found: callers.Callers) -> None:
+        self.world_size, self.steps = course.world_size, course.steps
+        self.drawn = 0
+        self._first_step, self._skipped, self._shards = course.first_step, found.skipped, found.shards
+        # torchdata asks for the state as it draws each batch, and keeps the answers until they are due.
+        is_followed = found.iterator is not None and not found.is_stateful_loader
+        self._delivered = callers.Delivered(found.iterator) if is_followed else None
+        self._held = found.held if is_followed else None
+
+    def done(self) -> int:
+        done = self.drawn // self._shards
+        if self._delivered:
+            held = self._held() if self._held else 0
+            done = min(done, self._skipped + max(self._delivered.count() - held, 0))
+        return self._first_step + done
+
+    def check_resumable(self) -> None:
+        if self._delivered and not self._delivered.is_in_order() and 0 < self.done() < self.steps:
+            raise UsageError(
+                "With `in_order=False`, a DataLoader doesn't tell which batches it has delivered. "
+                "Leave that out, or save only between epochs."
+            )
+
+
+class Pass:
+    """It takes its course at the first batch, since loaders make iterators early, and drop some unused."""
+
+    def __init__(self, begin: Callable[[], tuple[Course, Progress]]) -> None:
+        self._begin = begin
+        self._begun: tuple[Course, Progress] | None = None
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __next__(self) -> list[int]:
+        course, progress = self._begun = self._begun or self._begin()
+        offset = progress.drawn if course.rank is None else progress.drawn * course.world_size + course.rank
+        number = course.first_step * course.world_size + offset
+        if number >= course.steps * course.world_size:
+            raise StopIteration
+        progress.drawn += 1
+        return course.epoch.batch(number)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, _: Mapping[str, Any]) -> None:
+        """torchdata calls this on the one pass that it means to resume, even if it then drops it as finished."""
+        self._begun = self._begun or self._begin()

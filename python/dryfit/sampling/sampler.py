@@ -1,0 +1,288 @@
+"""`dryfit.BatchSampler`."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from dryfit import _core
+from dryfit._torch_private import callers
+from dryfit.errors import UsageError
+from dryfit.sampling import lengths as row_lengths
+from dryfit.sampling import ranks
+from dryfit.sampling.arguments import FORMAT, check_format, size, whole
+from dryfit.sampling.cost import Cost
+from dryfit.sampling.passes import Course, Pass, Progress
+
+_DEFAULT_TOKENS = 16_384
+# Two measurements of one job differ by less than this. It is well inside a cost's allowance.
+_NOISE_PERCENT = 3
+
+
+@dataclass(frozen=True)
+class _Settings:
+    max_tokens: int | None
+    memory: int | None
+    shuffle: bool
+    seed: int
+
+
+class _Start(NamedTuple):
+    """Where the next pass begins. `world_size` is None where any will do."""
+
+    done: int = 0
+    is_finished: bool = False
+    world_size: int | None = None
+
+
+class BatchSampler:
+    """Batches of rows of like length, each as big as its budget allows, for `DataLoader(batch_sampler=...)`.
+
+    `lengths` has one length for each row, or several, or is the path of a .npy file. The budget is
+    `max_tokens`, which is rows times padded length and 16,384 by default; or `memory`, with the `cost` that
+    `dryfit.measure` gives. Each row comes once in an epoch over all ranks, which get equal numbers of
+    batches. `rank` and `world_size` default to torch.distributed's. A row that doesn't fit alone is an
+    error, unless `skip_oversize`.
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        max_tokens: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        cost: Cost | None = None,
+        memory: int | str | None = None,
+        skip_oversize: bool = False,
+    ) -> None:
+        if cost is None and memory is None:
+            max_tokens = _DEFAULT_TOKENS if max_tokens is None else whole("max_tokens=", max_tokens, 1)
+        elif max_tokens is not None:
+            raise UsageError("Give `max_tokens=`, or `memory=` with `cost=`, but not both.")
+        elif memory is None or not isinstance(cost, Cost):
+            raise UsageError(
+                '`memory=` and `cost=` go together, as in `memory="20GiB", cost=dryfit.measure(model, step)`. '
+                "`dryfit.Cost.load(path)` reads a saved cost."
+            )
+        seed = whole("seed=", seed, -(1 << 63), (1 << 64) - 1)
+        self._settings = _Settings(max_tokens, None if memory is None else size(memory), bool(shuffle), seed)
+        self._world_size = None if world_size is None else whole("world_size=", world_size, 1, 1 << 31)
+        self._rank = None if rank is None else whole("rank=", rank, 0, (self._world_size or 1 << 31) - 1)
+        self._skips_oversize = bool(skip_oversize)
+        self._lengths = row_lengths.read(lengths)
+        self._epoch, self._start = 0, _Start()
+        self._prepare(cost)
+        self._plan.steps(self._world_size or 1)
+
+    def _prepare(self, cost: Cost | None) -> None:
+        self._own_cost = cost
+        self._progress: Progress | None = None
+        # Whether the epoch was chosen since the last pass began.
+        self._is_placed = self._epoch > 0 or self._start != _Start()
+        self._has_agreed = False
+        # Whether another run is sure to have the same one.
+        self._is_cost_lasting = cost is None or cost._is_saved
+        self._plan_with(cost)
+
+    def _plan_with(self, cost: Cost | None) -> None:
+        settings = self._settings
+        self._plan = _core.Plan(
+            *self._lengths,
+            settings.memory or settings.max_tokens or 0,
+            cost._profile if cost else None,
+            settings.seed % (1 << 64) if settings.shuffle else None,
+            self._skips_oversize,
+        )
+        self._cost = cost
+
+    @property
+    def skipped(self) -> list[int]:
+        """The rows that `skip_oversize` leaves out."""
+        return self._plan.skipped
+
+    @property
+    def sampler(self) -> "BatchSampler":
+        """Where Lightning and Accelerate look for `set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch. It is the same for every epoch and rank."""
+        found = callers.find()
+        world_size = self._ranks_under(found)
+        return self._plan.steps(world_size) * found.shards
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the grouping and order of the next pass. A loaded position in the same epoch is kept."""
+        epoch, found = whole("epoch", epoch, 0), callers.find()
+        self._ranks_under(found)
+        # A loader's own count knows nothing of a resumed run. It is settled when the pass begins.
+        if found.epoch_counter is None:
+            self._move(epoch)
+            self._is_placed = True
+
+    def _move(self, epoch: int) -> None:
+        progress = self._progress
+        if epoch != self._epoch:
+            self._epoch, self._start, self._progress = epoch, _Start(), None
+        elif progress and progress.done() == progress.steps:
+            self._progress = None
+
+    def __iter__(self) -> Iterator[list[int]]:
+        found = callers.find()
+        self._progress = None
+        if found.epoch_counter and self._is_placed:
+            found.epoch_counter.set(self._epoch)
+        elif found.epoch_counter:
+            self._move(found.epoch_counter.get())
+        # Lightning starts its workers before it sets the epoch, and would resume from the first batch.
+        if found.fit_loop and (position := callers.lightning_position(found.fit_loop)):
+            self._epoch, self._start = position[0], _Start(position[1] % max(len(self), 1))
+        if found.skipped or (found.fit_loop and self._start.done):
+            self._warn_if_measured_anew("the run that is being resumed")
+        return Pass(self._begin)
+
+    def _begin(self) -> tuple[Course, Progress]:
+        found = callers.find()
+        world_size, start = self._ranks_under(found), self._start
+        rank = None if found.shards > 1 else self._own_rank(world_size)
+        self._check_world_size(start, world_size)
+        self._check_other_ranks(world_size)
+        steps = self._plan.steps(world_size)
+        # `skip_first_batches` counts from the start of the epoch too.
+        first_step = 0 if found.skipped else steps if start.is_finished else start.done
+        course = Course(self._plan.epoch(self._epoch, world_size), world_size, steps, first_step, rank)
+        self._start, self._is_placed, self._progress = _Start(), False, Progress(course, found)
+        return course, self._progress
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, and the batches of it that the DataLoader has delivered. Any rank's serves for all."""
+        if progress := self._progress:
+            progress.check_resumable()
+            done, world_size = progress.done(), progress.world_size
+        else:
+            done, world_size = (
+                self._start.done,
+                self._start.world_size or self._ranks_under(callers.Callers()),
+            )
+        steps = self._plan.steps(world_size)
+        return {
+            "format": FORMAT,
+            "epoch": self._epoch,
+            "batches_done": steps if self._start.is_finished else done,
+            "batches": steps,
+            "world_size": world_size,
+            "cost": self._cost._profile.to_json() if self._cost else None,
+            **self._identity(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from there."""
+        check_format(state, "a dryfit.BatchSampler's state")
+        for name, own in self._identity().items():
+            if state.get(name) != own:
+                saved = "other lengths" if name in ("rows", "lengths") else f"`{name}={state.get(name)}`"
+                raise UsageError(
+                    f"This state is from a sampler with {saved}, so resuming would lose some rows and repeat "
+                    "others. Make the sampler as it was, or start an epoch afresh with `set_epoch`."
+                )
+        epoch, steps = whole("epoch", state.get("epoch"), 0), whole("batches", state.get("batches"), 0)
+        done = whole("batches_done", state.get("batches_done"), 0, steps)
+        world_size = whole("world_size", state.get("world_size"), 1, 1 << 31)
+        start = _Start(done, False, world_size) if 0 < done < steps else _Start(0, done > 0)
+        # A group may start later, and Accelerate may shard a sampler of one rank.
+        if (known := self._world_size or ranks.world_size()) > 1 or self._world_size == ranks.world_size():
+            self._check_world_size(start, known)
+        if self._own_cost and start.done:
+            self._adopt(str(state.get("cost")), "this state", "Start an epoch afresh with `set_epoch`.")
+            self._is_cost_lasting = True
+        # torchdata loads as a pass starts, which is after the loop has chosen the epoch that follows.
+        if not (start.is_finished and self._epoch > epoch and callers.find().is_stateful_loader):
+            self._epoch, self._start, self._progress, self._is_placed = epoch, start, None, True
+
+    def _identity(self) -> dict[str, Any]:
+        return {"rows": self._lengths.rows, "lengths": self._plan.fingerprint, **asdict(self._settings)}
+
+    def _ranks_under(self, found: callers.Callers) -> int:
+        """The number of ranks to plan for. By the time it is known, the plan is the same on all of them."""
+        if found.dispatches:
+            raise UsageError(
+                "With `dispatch_batches=True`, Accelerate cuts batches anew and repeats rows. Turn it off."
+            )
+        if found.shards > 1 and self._world_size not in (None, 1, found.shards):
+            raise UsageError(
+                f"The sampler has `world_size={self._world_size}`, and Accelerate shards it for "
+                f"{found.shards} processes. Leave `rank=` and `world_size=` out."
+            )
+        world_size = found.shards if found.shards > 1 else self._world_size or ranks.world_size()
+        if world_size > 1 and self._cost and not self._has_agreed:
+            key = repr((*self._identity().values(), world_size))
+            if agreed := ranks.first_said(key, self._cost._profile.to_json()):
+                remedy = "Load one saved cost on all ranks. A sampler for another job needs another `seed=`."
+                self._adopt(agreed, "another rank's sampler", remedy)
+        return world_size
+
+    def _own_rank(self, world_size: int) -> int:
+        rank = self._rank if self._rank is not None else 0 if world_size == 1 else ranks.rank()
+        is_borrowed = self._rank is None and world_size not in (1, ranks.world_size())
+        if rank is None or rank >= world_size or is_borrowed:
+            raise UsageError(
+                f"The sampler can't tell which of {world_size} ranks it is for. Pass both `rank=` and "
+                "`world_size=`, or neither and start torch.distributed before the first batch."
+            )
+        return rank
+
+    def _adopt(self, text: str, source: str, remedy: str) -> None:
+        """Plans with another measurement of the same job, whose noise would give other batches."""
+        cost, own = Cost(_core.Profile.from_json(text, f"The cost in {source}")), self._own_cost
+        if own and own._profile.exceeds(cost._profile, self._settings.memory or 0, _NOISE_PERCENT):
+            raise UsageError(f"The cost in {source} is lower than this one, and may not fit here. {remedy}")
+        if cost != self._cost:
+            self._plan_with(cost)
+        self._has_agreed = True
+
+    def _check_world_size(self, start: _Start, world_size: int) -> None:
+        if start.world_size not in (None, world_size):
+            raise UsageError(
+                f"This state was saved in mid-epoch with `world_size={start.world_size}`, and now it is "
+                f"{world_size}. Resume on as many ranks, or start an epoch afresh with `set_epoch`."
+            )
+
+    def _check_other_ranks(self, world_size: int) -> None:
+        if world_size > 1 and not self._has_agreed:
+            self._warn_if_measured_anew("the other ranks")
+        if world_size > 1 and self._rank is None:
+            ranks.check_same(self._lengths.rows, self._identity())
+
+    def _warn_if_measured_anew(self, whose: str) -> None:
+        if not self._is_cost_lasting:
+            warnings.warn(
+                f"The sampler's cost can't be compared with that of {whose}. If they differ at all, some rows "
+                "are lost and others repeated in this epoch. Save it once, and use `dryfit.Cost.load`.",
+                stacklevel=2,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's next pass is the same as this one's."""
+        return {
+            "format": FORMAT,
+            "lengths": tuple(self._lengths),
+            "settings": asdict(self._settings),
+            "ranks": (self._rank, self._world_size),
+            "skip_oversize": self._skips_oversize,
+            "cost": self._cost,
+            "position": (self._epoch, *self._start),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state, "a pickled dryfit.BatchSampler")
+        self._lengths, self._settings = row_lengths.Lengths(*state["lengths"]), _Settings(**state["settings"])
+        (self._rank, self._world_size), self._skips_oversize = state["ranks"], state["skip_oversize"]
+        self._epoch, self._start = state["position"][0], _Start(*state["position"][1:])
+        self._prepare(state["cost"])
+
+
+# Pickles name the class by this, so the module is free to move.
+BatchSampler.__module__ = "dryfit"

@@ -1,0 +1,1 @@
+"""For `measure`: running probes, choosing them, and leaving no trace."""
