@@ -19,7 +19,7 @@ _PROGRESS = ("_num_yielded", "_in_order")
 
 
 class Delivered:
-    """How many batches a DataLoader's iterator has handed out. It may outlive the iterator and its workers."""
+    """How many batches a DataLoader's iterator has handed out. It keeps no workers alive."""
 
     def __init__(self, iterator: Any) -> None:
         self._fields = vars(iterator)

@@ -67,5 +67,5 @@ class Pass:
         return {}
 
     def load_state_dict(self, _: Mapping[str, Any]) -> None:
-        """torchdata calls this on the one pass that it means to resume, even if it then drops it as finished."""
+        """torchdata calls this on the pass that it resumes, even if it then drops that as finished."""
         self._begun = self._begun or self._begin()

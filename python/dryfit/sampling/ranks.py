@@ -50,7 +50,7 @@ def check_same(rows: int, settings: dict[str, Any]) -> None:
     theirs = json.loads(first_said(f"rows/{rows}", json.dumps(settings)) or "{}")
     if differing := [name for name in theirs if theirs[name] != settings.get(name)]:
         raise UsageError(
-            f"The ranks' samplers differ in `{differing[0]}`, so they would lose some rows and repeat others. "
-            "Give every rank the same lengths, budget and seed. If each has its own data, pass `world_size=1`."
+            f"The ranks' samplers differ in `{differing[0]}`, so they would lose and repeat rows. "
+            "Give every rank the same lengths, budget and seed. If each has its own data, set `world_size=1`."
         )
     _compared.add(rows)

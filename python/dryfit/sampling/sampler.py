@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from dryfit import _core
-from dryfit._torch_private import callers
+from dryfit._torch_private import allocator, callers
 from dryfit.errors import UsageError
 from dryfit.sampling import lengths as row_lengths
 from dryfit.sampling import ranks
@@ -64,7 +64,7 @@ class BatchSampler:
             raise UsageError("Give `max_tokens=`, or `memory=` with `cost=`, but not both.")
         elif memory is None or not isinstance(cost, Cost):
             raise UsageError(
-                '`memory=` and `cost=` go together, as in `memory="20GiB", cost=dryfit.measure(model, step)`. '
+                '`memory=` and `cost=` go together: `memory="20GiB", cost=dryfit.measure(model, step)`. '
                 "`dryfit.Cost.load(path)` reads a saved cost."
             )
         seed = whole("seed=", seed, -(1 << 63), (1 << 64) - 1)
@@ -150,6 +150,8 @@ class BatchSampler:
         rank = None if found.shards > 1 else self._own_rank(world_size)
         self._check_world_size(start, world_size)
         self._check_other_ranks(world_size)
+        if self._cost and self._cost._profile.device != "cpu":
+            allocator.expand_segments()
         steps = self._plan.steps(world_size)
         # `skip_first_batches` counts from the start of the epoch too.
         first_step = 0 if found.skipped else steps if start.is_finished else start.done
@@ -259,8 +261,8 @@ class BatchSampler:
     def _warn_if_measured_anew(self, whose: str) -> None:
         if not self._is_cost_lasting:
             warnings.warn(
-                f"The sampler's cost can't be compared with that of {whose}. If they differ at all, some rows "
-                "are lost and others repeated in this epoch. Save it once, and use `dryfit.Cost.load`.",
+                f"The sampler's cost can't be compared with that of {whose}. If they differ at all, some "
+                "rows are lost and others repeated in this epoch. Save it once, and use `dryfit.Cost.load`.",
                 stacklevel=2,
             )
 

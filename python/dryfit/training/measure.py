@@ -22,7 +22,7 @@ from dryfit.training.model import Model, total_bytes
 # With no `max_length`, these bound the time that probing takes.
 _LONGEST_ON_GPU = (1 << 15) + 1
 _LONGEST_ON_CPU = (1 << 11) + 1
-_LEAST_ON_GPU = 64 << 20
+_LEAST_ON_GPU = 256 << 20
 _LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
 

@@ -123,6 +123,10 @@ impl Rung {
         if bytes_per_row.saturating_mul(rows) < bytes / 2 {
             bytes_per_row = bytes.div_ceil(rows);
         }
+        // The fit allows no constant below zero, and so flattens readings that have just turned upward.
+        if let [.., (fewer, less), _] = readings[..] {
+            bytes_per_row = bytes_per_row.max((bytes - less) / (rows - fewer).max(1));
+        }
         // A lone row is spared some copies that a batch needs.
         if let ([(1, _)], Some(shorter)) = (&readings[..], shorter) {
             bytes_per_row = bytes_per_row.max(shorter.bytes_per_row.saturating_mul(length) / shorter.length);

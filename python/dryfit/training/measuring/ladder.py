@@ -1,5 +1,6 @@
 """Chooses the shapes to probe: lengths that double, and at each, more rows until their slope is plain."""
 
+import math
 import traceback
 
 from dryfit.errors import Error, UsageError
@@ -10,8 +11,10 @@ _FIRST_RUNG = 8
 # A model that has refused every length up to this one has some other fault.
 _LAST_FIRST_RUNG = 1024
 _MAX_ROWS = 1 << 20
-# The biggest probe at each length takes this many times what the very smallest took.
-_OVER_SMALLEST = 4
+# A step's constant can hide a steeper peak. So the biggest probe at each length takes this many times what the
+# very smallest took, within a share of the room.
+_OVER_SMALLEST = 16
+_SHARE_OF_ROOM = 0.3
 # The longest row that a model takes is found to one part in this many.
 _LIMIT_PARTS = 32
 
@@ -47,8 +50,8 @@ class Ladder:
             rung *= 2
         if self._error and (is_required or not reached):
             raise UsageError(
-                f"`step(rows, length)` failed near length {top}: {self._error!r}. It must make a batch of that "
-                "shape, and run forward and backward on it. `max_length=` limits the lengths."
+                f"`step(rows, length)` failed near length {top}: {self._error!r}. It must make a batch of "
+                "that shape, and run forward and backward on it. `max_length=` limits the lengths."
             ) from self._error
         if not self.readings:
             raise OutOfMemory(
@@ -82,8 +85,8 @@ class Ladder:
             self._measure(admitted)
 
     def _measure(self, length: int) -> bool:
-        # Three doublings should end at the goal.
-        rows = max(2, self._goal // (7 * self._row_bytes())) if self._row_bytes() else 2
+        # A third of the goal, if a row now takes twice as much.
+        rows = max(2, self._goal // (6 * self._row_bytes())) if self._row_bytes() else 2
         seen = [(1, taken)] if (taken := self._lone_row(length)) else []
         while not self._is_enough(seen) and self._expected(seen, rows) <= 0.9 * self._room:
             if rows > _MAX_ROWS:
@@ -94,7 +97,8 @@ class Ladder:
             if (taken := self._probe.peak(rows, length)) is None:
                 break
             seen.append((rows, taken))
-            rows *= 4 if taken * 4 < self._goal_after(seen) else 2
+            short = self._goal_after(seen) / max(taken, 1)
+            rows = math.ceil(rows * (4 if short > 8 else min(max(1.1 * short, 1.25), 2)))
         self._goal = self._goal_after(seen)
         self.readings += [(rows, length, taken) for rows, taken in seen]
         return bool(seen)
@@ -108,7 +112,11 @@ class Ladder:
             return None
 
     def _goal_after(self, seen: list[tuple[int, int]]) -> int:
-        return self._goal if self.readings or not seen else max(self._goal, _OVER_SMALLEST * seen[0][1])
+        if self.readings or not seen:
+            return self._goal
+        smallest = seen[0][1]
+        wanted = min(max(self._goal, _OVER_SMALLEST * smallest), int(self._room * _SHARE_OF_ROOM))
+        return max(wanted, 3 * smallest)
 
     def _is_enough(self, seen: list[tuple[int, int]]) -> bool:
         """The slope comes from the last two readings, so both must be big."""

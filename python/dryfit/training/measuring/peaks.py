@@ -10,6 +10,8 @@ from torch import Tensor
 _SMALL = 1 << 20
 # From this size on, a block gets a segment of its own size.
 _OWN_SEGMENT = 10 << 20
+# PyTorch has 32 to give out.
+_STREAMS = 30
 
 
 @contextlib.contextmanager
@@ -29,15 +31,34 @@ def peaks_kept(device: torch.device) -> Iterator[None]:
 def _reach(device: torch.device, allocated: int, reserved: int) -> None:
     """A peak can't be set, only reset to the present. So the present is made to be what the peak was."""
 
-    def take(size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-
-    held: list[Tensor] = []
-    cached: list[Tensor] = []
     with contextlib.suppress(torch.OutOfMemoryError):
-        while (missing := allocated - torch.cuda.memory_allocated(device)) > 0:
-            held.append(take(missing - 2 * _SMALL if missing >= 2 * _OWN_SEGMENT else min(missing, _SMALL)))
-        while (missing := reserved - torch.cuda.memory_reserved(device)) > 0:
-            cached.append(take(missing if missing >= _OWN_SEGMENT else _SMALL))
-    cached.clear()
+        _hold(device, allocated)
+        _cache(device, reserved, allocated - torch.cuda.memory_allocated(device))
+    held: list[Tensor] = []
+    with contextlib.suppress(torch.OutOfMemoryError):
+        held = _hold(device, allocated)
     torch.cuda.reset_peak_memory_stats(device)
+    held.clear()
+
+
+def _take(device: torch.device, size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def _hold(device: torch.device, allocated: int) -> list[Tensor]:
+    held = []
+    while (missing := allocated - torch.cuda.memory_allocated(device)) > 0:
+        held.append(
+            _take(device, missing - 2 * _SMALL if missing >= 2 * _OWN_SEGMENT else min(missing, _SMALL))
+        )
+    return held
+
+
+def _cache(device: torch.device, reserved: int, at_once: int) -> None:
+    """Streams don't share cached blocks, so this needn't allocate more at once than the script itself did."""
+    for streams_left in range(_STREAMS, 0, -1):
+        if (missing := reserved - torch.cuda.memory_reserved(device)) <= 0:
+            return
+        size = min(missing, max(at_once, missing // streams_left, _OWN_SEGMENT))
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            _take(device, size if size >= _OWN_SEGMENT else _SMALL)

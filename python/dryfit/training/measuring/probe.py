@@ -26,7 +26,7 @@ class Probe:
     def __init__(self, model: Model, step: Step) -> None:
         self._model, self._step = model, step
         gc.collect()
-        # The step may reach more than the model, such as a loss's own weights, and may never name its optimizer.
+        # The step may reach more than the model, such as a loss's own weights, and never names its optimizer.
         found = [item for item in gc.get_objects() if issubclass(type(item), Tensor | Optimizer)]
         self.optimizers = [item for item in found if isinstance(item, Optimizer)]
         leaves = [item for item in found if isinstance(item, Tensor) and item.requires_grad and item.is_leaf]

@@ -1,0 +1,88 @@
+"""Each framework must train on just the sampler's batches, epoch after epoch, and again after resuming."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import accelerate
+import dryfit
+import dryfit.transformers
+import lightning as L
+import pytest
+from dryfit import BatchSampler
+from sampled import LENGTHS, StockTrainer, cost_of, epochs_of, loader_of, run_lightning, run_trainer
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+EXPECTED = epochs_of()
+STEPS = len(EXPECTED) // 3
+
+
+@pytest.mark.parametrize("kind", [StockTrainer, dryfit.transformers.Trainer])
+def test_trainer(kind, tmp_path):
+    assert run_trainer(kind, tmp_path) == EXPECTED
+    for done in (STEPS, STEPS + 2):
+        assert run_trainer(kind, tmp_path, done) == EXPECTED[done:]
+
+
+def test_trainer_with_workers_accumulation_and_a_cost_measured_again(tmp_path):
+    def run(per_token, resume=None, seed=0, lengths=LENGTHS):
+        sampler = BatchSampler(lengths, cost=cost_of(per_token, is_saved=False), memory=100_000, seed=seed)
+        options = {"dataloader_num_workers": 1, "gradient_accumulation_steps": 2}
+        return run_trainer(dryfit.transformers.Trainer, tmp_path, resume, sampler, **options)
+
+    assert run(100)[4:] == run(102, resume=2)
+    with pytest.raises(dryfit.Error, match="seed=0"):
+        run(100, resume=2, seed=1)
+    with pytest.raises(dryfit.Error, match="100 lengths"):
+        run(100, lengths=LENGTHS[1:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers"), [(DataLoader, 0), (DataLoader, 1), (StatefulDataLoader, 0), (StatefulDataLoader, 1)]
+)
+@pytest.mark.parametrize(
+    ("options", "stops"),
+    [
+        ({}, [STEPS]),
+        ({"saving": {"every_n_train_steps": 1}}, [STEPS + 2, 2 * STEPS]),
+        ({"val_check_interval": STEPS // 2}, [STEPS + STEPS // 2]),
+    ],
+    ids=["by epoch", "by step", "by validation"],
+)
+def test_lightning(kind, workers, options, stops, tmp_path):
+    def run(resume=None):
+        loader = loader_of(BatchSampler(LENGTHS, 400), kind, num_workers=workers)
+        return run_lightning(tmp_path, loader, resume, **options)
+
+    assert run() == EXPECTED
+    for done in stops:
+        assert run(done) == EXPECTED[done:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda loader: accelerate.Accelerator(cpu=True).prepare(loader),
+        lambda loader: L.Fabric(accelerator="cpu").setup_dataloaders(loader),
+    ],
+    ids=["accelerate", "fabric"],
+)
+def test_loaders_that_count_their_own_epochs(prepare, workers):
+    sampler, resumed = BatchSampler(LENGTHS, 400), BatchSampler(LENGTHS, 400)
+    loader = prepare(loader_of(sampler, num_workers=workers))
+    seen, states = zip(*((b.tolist(), sampler.state_dict()) for _ in range(3) for b in loader), strict=True)
+    assert list(seen) == EXPECTED
+    assert [state["batches_done"] for state in states] == [*range(1, STEPS + 1)] * 3
+    loader = prepare(loader_of(resumed, num_workers=workers))
+    resumed.load_state_dict(states[STEPS + 1])
+    assert [batch.tolist() for _ in range(2) for batch in loader] == EXPECTED[STEPS + 2 :]
+
+
+def test_two_ranks(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    command = [*torchrun, Path(__file__).with_name("sampling_ranks.py"), tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    print(done.stdout, done.stderr)
+    assert done.stdout.count("passed every scene") == 2
