@@ -16,14 +16,14 @@ PYTEST = ["--all", "--", sys.executable, "-m", "pytest", "-q", "-p", "no:cachepr
         ("test_libraries.py", "h100", True),
         ("test_values.py test_stand_ins.py", "a100-40gb", False),
         ("test_pieces.py", "t4", False),
+        ("test_sampler_memory.py", "t4", None),
         ("test_every_operator.py", "a100-40gb", False),
     ],
 )
 def test_suite_on_gpu(run, files, gpu, expandable):
     paths = [TESTS / "on_gpu" / name for name in files.split()]
-    result = run(
-        *PYTEST, *paths, gpu=gpu, env={"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
-    )
+    settings = "" if expandable is None else f"expandable_segments:{expandable}"
+    result = run(*PYTEST, *paths, gpu=gpu, env={"PYTORCH_CUDA_ALLOC_CONF": settings})
     assert result.status == 0
     assert " passed" in result.out
 

@@ -32,7 +32,9 @@ class Profile:
     resident_bytes: int
     longest: int
     @staticmethod
-    def fit(device: str, resident_bytes: int, readings: Sequence[tuple[int, int, int]]) -> Profile: ...
+    def fit(
+        device: str, resident_bytes: int, step_bytes: int, readings: Sequence[tuple[int, int, int]]
+    ) -> Profile: ...
     @staticmethod
     def from_json(text: str, source: str) -> Profile: ...
     @staticmethod

@@ -10,6 +10,7 @@ import dryfit.lightning
 import dryfit.transformers
 import lightning as L
 import pytest
+import sampler_scenes
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -225,6 +226,10 @@ def ddp_lightning():
         return [*module.parameters(), trainer.callback_metrics["loss"]]
 
     assert error(fit(dryfit.lightning.LightningModule, max_rows=2), fit(L.LightningModule)) < 1e-6
+
+
+def sampler():
+    sampler_scenes.run_all()
 
 
 def lingering(train):

@@ -15,9 +15,16 @@ pub struct Profile(batches::Profile);
 #[pymethods]
 impl Profile {
     #[staticmethod]
-    fn fit(device: String, resident_bytes: u64, readings: Vec<(u64, u64, u64)>) -> PyResult<Self> {
+    fn fit(
+        device: String,
+        resident_bytes: u64,
+        step_bytes: u64,
+        readings: Vec<(u64, u64, u64)>,
+    ) -> PyResult<Self> {
         let readings = readings.into_iter().map(|(rows, length, bytes)| (Shape { rows, length }, bytes));
-        batches::Profile::fit(device, resident_bytes, readings.collect()).map(Self).map_err(to_python)
+        batches::Profile::fit(device, resident_bytes, step_bytes, readings.collect())
+            .map(Self)
+            .map_err(to_python)
     }
 
     #[staticmethod]

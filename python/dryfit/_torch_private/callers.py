@@ -15,6 +15,8 @@ _DEPTH = 20
 _ACCELERATE = "accelerate.data_loader"
 _TORCH = "torch.utils.data.dataloader"
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
+_SHARDED_AGAIN = "Lightning would shard the sampler a second time. Pass `use_distributed_sampler=False`."
+_DISPATCHED = "With `dispatch_batches=True`, Accelerate cuts batches anew and repeats rows. Turn it off."
 _PROGRESS = ("_num_yielded", "_in_order")
 
 
@@ -55,8 +57,10 @@ class Callers:
     # Accelerate keeps one batch in this many, and then leaves out the first `skipped`.
     shards: int = 1
     skipped: int = 0
-    # Accelerate joins the batches of all ranks and cuts them evenly.
-    dispatches: bool = False
+    # The processes that Accelerate runs, if it has prepared the loader.
+    processes: int = 1
+    # Why what the caller does would lose or repeat rows, and the way out.
+    refusal: str | None = None
     epoch_counter: EpochCounter | None = None
     # The batches that Accelerate has fetched and not yet handed out.
     held: Callable[[], int] | None = None
@@ -83,6 +87,8 @@ def find() -> Callers:
                 callers.iterator = owner
         elif module.endswith("fabric.wrappers") and function == "__iter__":
             callers.epoch_counter = EpochCounter(frame.f_locals["self"], "_num_iter_calls", ahead=1)
+        elif module.endswith("fabric.utilities.distributed") and function in ("__init__", "__len__", "reset"):
+            callers.refusal = _SHARDED_AGAIN
         elif module.endswith(".loops.fetchers"):
             is_lightning_fetcher = True
         elif module.endswith(".loops.fit_loop") and function == "setup_data" and is_lightning_fetcher:
@@ -97,9 +103,9 @@ def _note_accelerate(callers: Callers, owner: Any, function: str) -> None:
     elif issubclass(kind, accelerate.SkipBatchSampler):
         callers.skipped = owner.skip_batches
     elif issubclass(kind, accelerate.DataLoaderShard | accelerate.DataLoaderDispatcher):
-        callers.dispatches = (
-            issubclass(kind, accelerate.DataLoaderDispatcher) and owner.state.num_processes > 1
-        )
+        callers.processes = accelerate.PartialState().num_processes
+        if issubclass(kind, accelerate.DataLoaderDispatcher) and callers.processes > 1:
+            callers.refusal = _DISPATCHED
         if function == "__iter__":
             callers.epoch_counter = EpochCounter(owner, "iteration")
             callers.held = lambda: 0 if owner.end_of_dataloader else 1
@@ -110,8 +116,11 @@ def lightning_position(fit_loop: Any) -> tuple[int, int] | None:
     if fit_loop.trainer.ckpt_path is None or not getattr(fit_loop, "is_resuming", fit_loop.restarting):
         return None
     epochs, batches = fit_loop.epoch_progress.current, fit_loop.epoch_loop.batch_progress
+    done = batches.current.processed
     if epochs.started == epochs.processed:
-        return epochs.processed, 0
+        # After `max_steps` it counts the epoch as over, yet gives the next only the batches that were left.
+        was_cut = fit_loop.epoch_loop.restarting and 0 < done < max(fit_loop._combined_loader.limits)
+        return (epochs.processed - 1, done) if was_cut else (epochs.processed, 0)
     if batches.is_last_batch:
         return epochs.processed + 1, 0
-    return epochs.processed, batches.current.processed
+    return epochs.processed, done

@@ -23,8 +23,8 @@ class LookupGuard(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for size, indices in _lookups(operator, args):
             could_overrun = size < 2 * self._length + _MAX_OFFSET and indices.numel()
-            if could_overrun and (highest := int(indices.max())) >= size:
-                raise IndexError(f"index {highest} is past the end of a table of {size} entries")
+            if could_overrun and bool((indices >= size).any()):
+                raise IndexError(f"an index is past the end of a table of {size} entries")
         return operator(*args, **(kwargs or {}))
 
 

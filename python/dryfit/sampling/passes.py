@@ -47,9 +47,9 @@ class Progress:
 class Pass:
     """It takes its course at the first batch, since loaders make iterators early, and drop some unused."""
 
-    def __init__(self, begin: Callable[[], tuple[Course, Progress]]) -> None:
+    def __init__(self, begin: Callable[[], tuple[Course, Progress]], *, at_once: bool) -> None:
         self._begin = begin
-        self._begun: tuple[Course, Progress] | None = None
+        self._begun = begin() if at_once else None
 
     def __iter__(self) -> "Pass":
         return self

@@ -140,13 +140,19 @@ class BatchSampler:
         # Lightning starts its workers before it sets the epoch, and would resume from the first batch.
         if found.fit_loop and (position := callers.lightning_position(found.fit_loop)):
             self._epoch, self._start = position[0], _Start(position[1] % max(len(self), 1))
-        if found.skipped or (found.fit_loop and self._start.done):
+        if found.skipped or (found.fit_loop and self._start.done and not found.is_stateful_loader):
             self._warn_if_measured_anew("the run that is being resumed")
-        return Pass(self._begin)
+        # Its `set_epoch` is yet to come, and may name the next epoch.
+        return Pass(self._begin, at_once=bool(found.fit_loop and self._start.done))
 
     def _begin(self) -> tuple[Course, Progress]:
         found = callers.find()
         world_size, start = self._ranks_under(found), self._start
+        if found.processes > 1 and found.shards == 1 and self._world_size is None:
+            raise UsageError(
+                "Accelerate has left this loader unsharded, as it does under tensor parallelism. Tell the "
+                "sampler its data-parallel `rank=` and `world_size=`."
+            )
         rank = None if found.shards > 1 else self._own_rank(world_size)
         self._check_world_size(start, world_size)
         self._check_other_ranks(world_size)
@@ -209,10 +215,8 @@ class BatchSampler:
 
     def _ranks_under(self, found: callers.Callers) -> int:
         """The number of ranks to plan for. By the time it is known, the plan is the same on all of them."""
-        if found.dispatches:
-            raise UsageError(
-                "With `dispatch_batches=True`, Accelerate cuts batches anew and repeats rows. Turn it off."
-            )
+        if found.refusal:
+            raise UsageError(found.refusal)
         if found.shards > 1 and self._world_size not in (None, 1, found.shards):
             raise UsageError(
                 f"The sampler has `world_size={self._world_size}`, and Accelerate shards it for "

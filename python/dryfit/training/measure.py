@@ -11,18 +11,14 @@ from dryfit.sampling.arguments import whole
 from dryfit.sampling.cost import Cost
 from dryfit.sampling.ranks import world_size
 from dryfit.training import ranks
-from dryfit.training.measuring.ladder import Ladder
-from dryfit.training.measuring.optimizer_state import state_bytes
+from dryfit.training.measuring.ladder import ON_CPU, ON_GPU, Ladder
+from dryfit.training.measuring.optimizer_state import OptimizerBytes, optimizer_bytes
 from dryfit.training.measuring.peaks import peaks_kept
 from dryfit.training.measuring.probe import Probe, Step
 from dryfit.training.memory.limits import Limits
 from dryfit.training.memory.room import Room
 from dryfit.training.model import Model, total_bytes
 
-# With no `max_length`, these bound the time that probing takes.
-_LONGEST_ON_GPU = (1 << 15) + 1
-_LONGEST_ON_CPU = (1 << 11) + 1
-_LEAST_ON_GPU = 256 << 20
 _LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
 
@@ -36,18 +32,21 @@ def measure(model: nn.Module, step: Step, *, max_length: int | None = None) -> C
     facts = Model(model)
     _check(facts, step)
     on_gpu = facts.device.type == "cuda"
+    effort = ON_GPU if on_gpu else ON_CPU
     if max_length is None:
-        longest = min([_LONGEST_ON_GPU if on_gpu else _LONGEST_ON_CPU, *_stated_limits(facts)])
+        longest = min([effort.longest, *_stated_limits(facts)])
     else:
         longest = whole("max_length=", max_length, 1)
     probe, room = Probe(facts, step), Room(facts, Limits())
     with peaks_kept(facts.device):
         free = room.free() - total_bytes(facts.trainable)
-        ladder = Ladder(probe, free, _LEAST_ON_GPU if on_gpu else 0)
+        ladder = Ladder(probe, free, effort)
         with probe.running():
             ladder.climb(longest, is_required=max_length is not None)
     name = torch.cuda.get_device_name(facts.device) if on_gpu else facts.device.type
-    return Cost(_core.Profile.fit(name, _resident(facts, probe) + probe.rounding, ladder.readings))
+    optimizer = optimizer_bytes(probe.trained, probe.optimizers)
+    resident = _resident(facts, probe, optimizer) + probe.rounding
+    return Cost(_core.Profile.fit(name, resident, optimizer.in_step, ladder.readings))
 
 
 def _check(model: Model, step: Step) -> None:
@@ -77,14 +76,13 @@ def _stated_limits(model: Model) -> list[int]:
     return [limit for limit in limits if isinstance(limit, int) and limit > 0]
 
 
-def _resident(model: Model, probe: Probe) -> int:
+def _resident(model: Model, probe: Probe, optimizer: OptimizerBytes) -> int:
     """What will be there beside each batch, whether or not it is there yet."""
-    state, coming = state_bytes(probe.trained, probe.optimizers)
-    coming += total_bytes(leaf for leaf in probe.trained if leaf.grad is None)
+    coming = optimizer.coming + total_bytes(leaf for leaf in probe.trained if leaf.grad is None)
     if world_size() > 1 and not ranks.replicas_in(model):
         # DDP's buckets
         coming += total_bytes(model.trainable)
     if model.device.type == "cuda":
         return torch.cuda.memory_allocated(model.device) + coming
     tensors = [*model.parameters, *model.module.buffers(), *(leaf.grad for leaf in probe.trained)]
-    return total_bytes(tensors) + state + coming
+    return total_bytes(tensors) + optimizer.present + coming

@@ -64,6 +64,12 @@ impl Budget {
                  `dryfit.measure(model, step, max_length={length})` would tell"
             );
         }
+        if self.longest() == 0 && profile.optimizer_step_bytes > 0 && profile.resident_bytes < *bytes {
+            reason += &format!(
+                ". The optimizer's step takes {}, unless one with `fused=True` is made before `dryfit.measure`",
+                show(profile.optimizer_step_bytes)
+            );
+        }
         reason
     }
 }

@@ -65,7 +65,7 @@ fn cut(rows: &Rows, mut pool_from: impl FnMut(usize) -> Pool) -> Vec<Pool> {
 }
 
 fn grow(rows: &Rows, budget: &Budget, places: Range<usize>, max_batches: usize) -> Pool {
-    let mut extent = rows.empty_extent();
+    let mut extent = rows.extent(&[]);
     let mut pool = Pool { places: places.start..places.start + 1, size: 1, padding: 0 };
     let (mut size, mut next_full) = (0, 0);
     for place in places.clone() {

@@ -18,6 +18,8 @@ pub struct Profile {
     pub device: String,
     /// What is there whatever the batch.
     pub resident_bytes: u64,
+    /// The optimizer's temporaries, which come after the batch's have gone.
+    pub optimizer_step_bytes: u64,
     allowance_percent: u64,
     lengths: Vec<Rung>,
 }
@@ -34,20 +36,32 @@ struct Rung {
 
 impl Profile {
     /// `readings` are each step's peak above `resident_bytes`.
-    pub fn fit(device: String, resident_bytes: u64, mut readings: Vec<(Shape, u64)>) -> Result<Self, Error> {
+    pub fn fit(
+        device: String,
+        resident_bytes: u64,
+        optimizer_step_bytes: u64,
+        mut readings: Vec<(Shape, u64)>,
+    ) -> Result<Self, Error> {
         readings.sort_by_key(|(shape, _)| (shape.length, shape.rows));
         let mut lengths: Vec<Rung> = Vec::new();
         for readings in readings.chunk_by(|left, right| left.0.length == right.0.length) {
             lengths.push(Rung::fit(readings, lengths.last()));
         }
-        let profile = Self { device, resident_bytes, allowance_percent: ALLOWANCE_PERCENT, lengths };
+        let profile = Self {
+            device,
+            resident_bytes,
+            optimizer_step_bytes,
+            allowance_percent: ALLOWANCE_PERCENT,
+            lengths,
+        };
         profile.check().map_err(|flaw| Error::Fault(format!("the readings are unusable: {flaw}")))?;
         Ok(profile)
     }
 
     /// The total on the card, with the allowance. It never falls as rows or length grow.
     pub fn bytes(&self, shape: Shape) -> u64 {
-        let batch = self.batch_bytes(shape.rows as f64, shape.length.max(1));
+        let batch =
+            self.batch_bytes(shape.rows as f64, shape.length.max(1)).max(self.optimizer_step_bytes as f64);
         let allowed = batch * (100.0 + self.allowance_percent as f64) / 100.0;
         self.resident_bytes.saturating_add(allowed.ceil() as u64)
     }

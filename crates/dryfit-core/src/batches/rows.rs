@@ -9,10 +9,17 @@ pub(super) struct Rows {
     lengths: Vec<u32>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Strips {
+    pub count: u64,
+    /// The first one is short by this many percent, which moves the borders of the rest.
+    pub shift: u64,
+}
+
 impl Rows {
     /// Longest first. With several axes, the order is cut into `strips` on each axis but the last, and each
     /// strip is sorted by the next axis, up and down in turn so that there is no jump between strips.
-    pub fn sorted(lengths: &[u32], axes: usize, indices: &[u32], strips: u64) -> Self {
+    pub fn sorted(lengths: &[u32], axes: usize, indices: &[u32], strips: Strips) -> Self {
         let mut keyed: Vec<_> = indices.iter().map(|&index| (0, index)).collect();
         Sorter { lengths, axes, strips, rises: vec![false; axes] }.sort(&mut keyed, 0);
         let lengths = if axes == 1 {
@@ -32,8 +39,12 @@ impl Rows {
         &self.lengths[place * self.axes..][..self.axes]
     }
 
-    pub fn empty_extent(&self) -> Extent {
-        Extent { widths: vec![0; self.axes], rows: 0, tokens: 0 }
+    pub fn extent(&self, places: &[u32]) -> Extent {
+        let mut extent = Extent { widths: vec![0; self.axes], rows: 0, tokens: 0 };
+        for &place in places {
+            extent.add(self.at(place as usize));
+        }
+        extent
     }
 }
 
@@ -73,7 +84,7 @@ fn total(row: &[u32]) -> u64 {
 struct Sorter<'a> {
     lengths: &'a [u32],
     axes: usize,
-    strips: u64,
+    strips: Strips,
     rises: Vec<bool>,
 }
 
@@ -90,9 +101,11 @@ impl Sorter<'_> {
             return;
         }
         let weight = |index: u32| u128::from(total(row(index)).max(1));
-        let share = keyed.iter().map(|(_, index)| weight(*index)).sum::<u128>() / u128::from(self.strips);
+        let share =
+            keyed.iter().map(|(_, index)| weight(*index)).sum::<u128>() / u128::from(self.strips.count);
+        let mut lead = share * u128::from(self.strips.shift) / 100;
         while !keyed.is_empty() {
-            let (mut end, mut tokens) = (0, 0);
+            let (mut end, mut tokens) = (0, std::mem::take(&mut lead));
             // Equal lengths stay in one strip.
             while end < keyed.len() && (tokens <= share || keyed[end].0 == keyed[end - 1].0) {
                 tokens += weight(keyed[end].1);

@@ -58,7 +58,7 @@ fn profile_of(truth: impl Fn(Shape) -> u64) -> Profile {
         |length: u64| [512, 1024, 2048].map(|tokens: u64| Shape { rows: tokens.div_ceil(length), length });
     let mut shapes: Vec<_> = (3..10).flat_map(|power| rung((1 << power) + 1)).collect();
     shapes.extend([1, 2].map(|rows| Shape { rows, length: 1025 }));
-    Profile::fit("test".into(), 2 << 30, shapes.into_iter().map(|shape| (shape, truth(shape))).collect())
+    Profile::fit("test".into(), 2 << 30, 0, shapes.into_iter().map(|shape| (shape, truth(shape))).collect())
         .unwrap()
 }
 
@@ -69,7 +69,8 @@ fn by_memory(bytes: u64) -> Budget {
 #[test]
 fn plans_never_change() {
     // Runs that were saved in mid-epoch depend on these. A new plan needs a new format of saved state.
-    let saved = r#"{"schema": 1, "kind": "cost", "device": "", "resident_bytes": 5000, "allowance_percent": 9,
+    let saved = r#"{"schema": 1, "kind": "cost", "device": "", "resident_bytes": 5000,
+        "optimizer_step_bytes": 800, "allowance_percent": 9,
         "lengths": [{"length": 9, "readings": [[2, 700], [40, 4000]], "bytes_per_row": 91},
                     {"length": 513, "readings": [[1, 9000], [2, 17000]], "bytes_per_row": 8001}]}"#;
     let measured = Budget::Memory { bytes: 90_000, profile: Profile::from_json(saved, "").unwrap() };
@@ -85,7 +86,7 @@ fn plans_never_change() {
             (0..4).flat_map(|epoch| batches(plan, epoch, *ranks)).flat_map(|b| [b, vec![u32::MAX]].concat());
         rows.fold(plan.fingerprint(), |state, row| hash(state, u64::from(row))) % 1_000_000_007
     };
-    assert_eq!(plans.each_ref().map(digest), [0, 0, 0, 0]);
+    assert_eq!(plans.each_ref().map(digest), [544548069, 297249559, 921424658, 193748749]);
     assert_eq!(hash(0, 0), 0xE220_A839_7B1D_CDAF);
 }
 
@@ -117,10 +118,12 @@ fn equal_lengths_make_full_batches() {
 }
 
 #[test]
-fn unrelated_axes_are_both_grouped() {
-    let lengths = skewed(200_000);
-    let epoch = batches(&plan(&lengths, 2, Budget::Tokens(8192), Some(0)), 0, 1);
-    assert!(padding(&lengths, 2, &epoch) < 0.04, "{}", padding(&lengths, 2, &epoch));
+fn unrelated_axes_are_both_grouped_and_regrouped() {
+    let lengths: Vec<_> = (0..60_000).map(|place| 100 + (hash(4, place) % 1000) as u32).collect();
+    let plan = plan(&lengths, 2, Budget::Tokens(16_384), Some(0));
+    let epochs = [0, 1].map(|epoch| batches(&plan, epoch, 1));
+    assert!(epochs.iter().all(|epoch| padding(&lengths, 2, epoch) < 0.025));
+    assert!(kept_companions(&epochs[0], &epochs[1]) < 0.5);
 }
 
 #[test]
@@ -189,7 +192,7 @@ proptest! {
         (rows, length) in (1..2000_u64, 1..700_u64),
     ) {
         let readings = readings.into_iter().map(|((rung, rows), bytes)| (Shape { rows, length: rung * 100 }, bytes));
-        let profile = Profile::fit(String::new(), 0, readings.collect()).unwrap();
+        let profile = Profile::fit(String::new(), 0, 1 << 20, readings.collect()).unwrap();
         let here = profile.bytes(Shape { rows, length });
         let (more, longer) = (Shape { rows: rows + 1, length }, Shape { rows, length: length + 1 });
         prop_assert!(profile.bytes(more) >= here && profile.bytes(longer) >= here);

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from typing import NamedTuple
 
 from dryfit.errors import Error, UsageError
 from dryfit.training.measuring.probe import Probe
@@ -11,19 +12,33 @@ _FIRST_RUNG = 8
 # A model that has refused every length up to this one has some other fault.
 _LAST_FIRST_RUNG = 1024
 _MAX_ROWS = 1 << 20
-# A step's constant can hide a steeper peak. So the biggest probe at each length takes this many times what the
-# very smallest took, within a share of the room.
-_OVER_SMALLEST = 16
 _SHARE_OF_ROOM = 0.3
 # The longest row that a model takes is found to one part in this many.
 _LIMIT_PARTS = 32
 
 
-class Ladder:
-    """`room` is the free memory. Probes grow to `least` bytes, so that kernels are those of real batches."""
+class Effort(NamedTuple):
+    """How big probes get. A step's constant can hide a steeper peak, by as much as its share of the probe."""
 
-    def __init__(self, probe: Probe, room: int, least: int) -> None:
-        self._probe, self._room, self._goal = probe, room, least
+    least_bytes: int
+    # Times what the very smallest probe took.
+    over_smallest: int
+    # Unless the user asks for more.
+    longest: int
+
+
+ON_GPU = Effort(512 << 20, 32, (1 << 15) + 1)
+# Here big probes take minutes.
+ON_CPU = Effort(2 << 20, 6, (1 << 11) + 1)
+
+
+class Ladder:
+    """`room` is the free memory."""
+
+    def __init__(self, probe: Probe, room: int, effort: Effort) -> None:
+        self._probe, self._room, self._effort = probe, room, effort
+        self._goal = 0
+        self._too_long = math.inf
         self._error: Exception | None = None
         # Rows, length and bytes.
         self.readings: list[tuple[int, int, int]] = []
@@ -64,17 +79,21 @@ class Ladder:
 
     def _admits(self, length: int) -> bool:
         self._error = None
+        if length >= self._too_long:
+            return False
         try:
             # BatchNorm needs two rows.
             has_room = self._row_bytes() * 8 < self._room
-            return (has_room and self._probe.admits(2, length)) or self._probe.admits(1, length)
+            if (has_room and self._probe.admits(2, length)) or self._probe.admits(1, length):
+                return True
+            self._too_long = length - 2
         except Error:
             raise
         except Exception as error:
             # Its frames hold the step's tensors.
             traceback.clear_frames(error.__traceback__)
             self._error = error
-            return False
+        return False
 
     def _measure_limit(self, reached: int, refused: int) -> None:
         admitted = reached
@@ -115,8 +134,8 @@ class Ladder:
         if self.readings or not seen:
             return self._goal
         smallest = seen[0][1]
-        wanted = min(max(self._goal, _OVER_SMALLEST * smallest), int(self._room * _SHARE_OF_ROOM))
-        return max(wanted, 3 * smallest)
+        wanted = max(self._effort.least_bytes, self._effort.over_smallest * smallest)
+        return max(min(wanted, int(self._room * _SHARE_OF_ROOM)), 3 * smallest)
 
     def _is_enough(self, seen: list[tuple[int, int]]) -> bool:
         """The slope comes from the last two readings, so both must be big."""

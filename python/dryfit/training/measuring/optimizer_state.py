@@ -1,7 +1,7 @@
 """The memory of an optimizer's state, which may not exist yet."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,21 +12,35 @@ from dryfit.training.model import total_bytes
 _ADAM = 2
 
 
-def state_bytes(trained: Iterable[Tensor], optimizers: Iterable[Optimizer]) -> tuple[int, int]:
-    """What is there already for these parameters, and what is to come. With no optimizer, that is Adam's."""
+class OptimizerBytes(NamedTuple):
+    present: int
+    coming: int
+    # Temporaries that its step holds for all parameters at once.
+    in_step: int
+
+
+def optimizer_bytes(trained: Iterable[Tensor], optimizers: Iterable[Optimizer]) -> OptimizerBytes:
+    """A parameter that no optimizer holds is taken to get Adam."""
     holders: dict[Tensor, list[tuple[Optimizer, Any]]] = {parameter: [] for parameter in trained}
     for optimizer in optimizers:
         # A wrapper has no groups of its own, and the optimizer inside it is found too.
         for group in vars(optimizer).get("param_groups", ()):
             for parameter in group["params"]:
                 holders.get(parameter, []).append((optimizer, group))
-    present = coming = 0
+    present = coming = in_step = 0
     for parameter, found in holders.items():
         states = [optimizer.state.get(parameter) or {} for optimizer, _ in found]
         present += total_bytes(v for state in states for v in state.values() if isinstance(v, Tensor))
         if not any(states):
             coming += parameter.nbytes * max((_copies(*holder) for holder in found), default=_ADAM)
-    return present, coming
+        if parameter.is_cuda and (not found or any(_has_temporaries(*holder) for holder in found)):
+            in_step += parameter.nbytes
+    return OptimizerBytes(present, coming, in_step)
+
+
+def _has_temporaries(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
+    is_foreach = group.get("foreach", False) is not False and not group.get("fused")
+    return is_foreach and (not isinstance(optimizer, torch.optim.SGD) or bool(group["weight_decay"]))
 
 
 def _copies(optimizer: Optimizer, group: Mapping[str, Any]) -> int:

@@ -27,7 +27,8 @@ class Probe:
         self._model, self._step = model, step
         gc.collect()
         # The step may reach more than the model, such as a loss's own weights, and never names its optimizer.
-        found = [item for item in gc.get_objects() if issubclass(type(item), Tensor | Optimizer)]
+        kinds = (Tensor, Optimizer)
+        found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
         self.optimizers = [item for item in found if isinstance(item, Optimizer)]
         leaves = [item for item in found if isinstance(item, Tensor) and item.requires_grad and item.is_leaf]
         self._gradients = {leaf: leaf.grad for leaf in (*model.trainable, *leaves)}

@@ -13,7 +13,7 @@ LENGTHS = [row * row % 61 for row in range(101)]
 
 def cost_of(per_token=100, is_saved=True):
     readings = [(rows, length, rows * length * per_token) for rows in (1, 2) for length in (1, 2000)]
-    return dryfit.Cost(_core.Profile.fit("cpu", 50_000, readings), is_saved=is_saved)
+    return dryfit.Cost(_core.Profile.fit("cpu", 50_000, 0, readings), is_saved=is_saved)
 
 
 def batches_of(sampler, epoch):

@@ -254,5 +254,5 @@ def test_stateful_loader(workers, stop):
 
 
 def test_it_needs_neither_torch_nor_numpy():
-    code = "import sys, dryfit; list(dryfit.BatchSampler([1, 2])); assert not {'torch', 'numpy'} & {*sys.modules}"
+    code = "import sys, dryfit; [*dryfit.BatchSampler([1])]; assert not {'torch', 'numpy'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,8 +1,9 @@
-"""For torchrun on two gloo ranks: `sampling_ranks.py FOLDER`."""
+"""The sampler on two ranks, for two_ranks.py, which imports this before it starts the process group."""
 
 import itertools
 import os
-import sys
+import shutil
+import tempfile
 
 import accelerate
 import dryfit
@@ -10,10 +11,13 @@ import dryfit.transformers
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.data_loader import prepare_data_loader
 from dryfit import BatchSampler
 from sampled import LENGTHS, StockTrainer, cost_of, epochs_of, loader_of, run_lightning, run_trainer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
 
-FOLDER, RANK = sys.argv[1], int(os.environ["RANK"])
+RANK = int(os.environ["RANK"])
 EXPECTED = epochs_of(rank=RANK, world_size=2)
 STEPS = len(EXPECTED) // 3
 EARLY = BatchSampler(LENGTHS, cost=cost_of(100 + 2 * RANK, is_saved=False), memory=100_000)
@@ -64,37 +68,44 @@ def with_accelerate():
     assert covers_every_row_once(list(seen[:STEPS]))
     with pytest.raises(dryfit.Error, match="shards it for 2"):
         list(accelerator.prepare(loader_of(BatchSampler(LENGTHS, 400, rank=0, world_size=3))))
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    with pytest.raises(dryfit.Error, match="data-parallel"):
+        list(prepare_data_loader(loader_of(BatchSampler(LENGTHS, 400)), torch_device_mesh=mesh))
     accelerator.dataloader_config.dispatch_batches = True
     with pytest.raises(dryfit.Error, match="dispatch_batches"):
         next(iter(accelerator.prepare(loader_of(BatchSampler(LENGTHS, 400)))))
 
 
-def with_trainer():
+def with_trainer(folder):
     for kind in (StockTrainer, dryfit.transformers.Trainer):
         for done in (0, STEPS + 2):
-            assert run_trainer(kind, f"{FOLDER}/{kind.__name__}", done or None) == EXPECTED[done:]
+            assert run_trainer(kind, f"{folder}/{kind.__name__}", done or None) == EXPECTED[done:]
             dist.barrier()
 
 
-def with_lightning():
+def with_lightning(folder):
     def run(resume=None, **options):
         loader, saving = loader_of(BatchSampler(LENGTHS, 400)), {"every_n_train_steps": 1}
-        return run_lightning(FOLDER, loader, resume, saving, strategy="ddp", devices=2, **options)
+        return run_lightning(folder, loader, resume, saving, strategy="ddp", devices=2, **options)
 
     with pytest.raises(TypeError, match="use_distributed_sampler=False"):
         run()
+    as_sampler = DataLoader(torch.arange(len(LENGTHS)), sampler=BatchSampler(LENGTHS, 400), batch_size=None)
+    with pytest.raises(dryfit.Error, match="use_distributed_sampler=False"):
+        run_lightning(folder, as_sampler, strategy="ddp", devices=2, limit_val_batches=0)
     for done in (0, STEPS + 2):
         assert run(done or None, use_distributed_sampler=False) == EXPECTED[done:]
 
 
-dist.init_process_group("gloo")
-ranks_with_different_costs_share_one_plan()
-ranks_with_different_seeds_are_refused()
-measuring_is_no_collective()
-with_accelerate()
-with_trainer()
-with_lightning()
-dist.barrier()
-print("passed every scene\n", end="", flush=True)
-# Shutting down takes seconds, and shows nothing.
-os._exit(0)
+def run_all():
+    folder = [tempfile.mkdtemp() if RANK == 0 else None]
+    dist.broadcast_object_list(folder)
+    ranks_with_different_costs_share_one_plan()
+    ranks_with_different_seeds_are_refused()
+    measuring_is_no_collective()
+    with_accelerate()
+    with_trainer(*folder)
+    with_lightning(*folder)
+    dist.barrier()
+    if RANK == 0:
+        shutil.rmtree(*folder)

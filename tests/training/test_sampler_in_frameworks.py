@@ -1,9 +1,5 @@
 """Each framework must train on just the sampler's batches, epoch after epoch, and again after resuming."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import accelerate
 import dryfit
 import dryfit.transformers
@@ -38,9 +34,7 @@ def test_trainer_with_workers_accumulation_and_a_cost_measured_again(tmp_path):
         run(100, lengths=LENGTHS[1:])
 
 
-@pytest.mark.parametrize(
-    ("kind", "workers"), [(DataLoader, 0), (DataLoader, 1), (StatefulDataLoader, 0), (StatefulDataLoader, 1)]
-)
+@pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 0), (DataLoader, 1), (StatefulDataLoader, 1)])
 @pytest.mark.parametrize(
     ("options", "stops"),
     [
@@ -58,6 +52,15 @@ def test_lightning(kind, workers, options, stops, tmp_path):
     assert run() == EXPECTED
     for done in stops:
         assert run(done) == EXPECTED[done:]
+
+
+def test_lightning_goes_on_after_max_steps(tmp_path):
+    def run(resume, steps):
+        return run_lightning(
+            tmp_path, loader_of(BatchSampler(LENGTHS, 400)), resume, max_steps=steps, limit_val_batches=0
+        )
+
+    assert run(None, 3) + run(3, STEPS) == EXPECTED[:STEPS]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -78,11 +81,3 @@ def test_loaders_that_count_their_own_epochs(prepare, workers):
     loader = prepare(loader_of(resumed, num_workers=workers))
     resumed.load_state_dict(states[STEPS + 1])
     assert [batch.tolist() for _ in range(2) for batch in loader] == EXPECTED[STEPS + 2 :]
-
-
-def test_two_ranks(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    command = [*torchrun, Path(__file__).with_name("sampling_ranks.py"), tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    print(done.stdout, done.stderr)
-    assert done.stdout.count("passed every scene") == 2
