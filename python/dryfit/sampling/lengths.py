@@ -32,7 +32,7 @@ def read(lengths: Any) -> Lengths:
     if isinstance(lengths, str | os.PathLike):
         lengths = _load(os.fspath(lengths))
     # A column of a `datasets` table is hundreds of times slower row by row.
-    elif isinstance(lengths, getattr(sys.modules.get("datasets"), "Column", ())):
+    elif issubclass(type(lengths), getattr(sys.modules.get("datasets"), "Column", ())):
         lengths = lengths[:]
     # pandas and Arrow
     elif hasattr(lengths, "to_numpy"):
