@@ -9,7 +9,7 @@ from pathlib import Path
 import dryfit
 import numpy as np
 
-ROWS, MAX_TOKENS, ROUNDS = 1_000_000, 16_384, 5
+ROWS, MAX_TOKENS, ROUNDS = 1_000_000, 16_384, 7
 
 Plan = Callable[[list[int]], list[list[int]]]
 

@@ -76,6 +76,27 @@ def with_accelerate():
         next(iter(accelerator.prepare(loader_of(BatchSampler(LENGTHS, 400)))))
 
 
+def with_accelerates_checkpoints(folder):
+    def prepare(is_stateful):
+        config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=is_stateful)
+        accelerator, sampler = (
+            accelerate.Accelerator(cpu=True, dataloader_config=config),
+            BatchSampler(LENGTHS, 400),
+        )
+        accelerator.register_for_checkpointing(sampler)
+        return accelerator, accelerator.prepare(loader_of(sampler))
+
+    for is_stateful in (False, True):
+        accelerator, loader = prepare(is_stateful)
+        list(loader)
+        list(itertools.islice(loader, 2))
+        accelerator.save_state(f"{folder}/{is_stateful}")
+        dist.barrier()
+        accelerator, loader = prepare(is_stateful)
+        accelerator.load_state(f"{folder}/{is_stateful}")
+        assert [batch.tolist() for _ in range(2) for batch in loader] == EXPECTED[STEPS + 2 :]
+
+
 def with_trainer(folder):
     for kind in (StockTrainer, dryfit.transformers.Trainer):
         for done in (0, STEPS + 2):
@@ -104,6 +125,7 @@ def run_all():
     ranks_with_different_seeds_are_refused()
     measuring_is_no_collective()
     with_accelerate()
+    with_accelerates_checkpoints(*folder)
     with_trainer(*folder)
     with_lightning(*folder)
     dist.barrier()

@@ -6,8 +6,20 @@ use dryfit_core::batches::{self, Budget, Settings};
 use dryfit_core::pieces::Shape;
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
 
 use crate::to_python;
+
+/// As [`Plan`] takes them.
+#[pyfunction]
+pub fn pack_lengths<'py>(lengths: &Bound<'py, PyList>) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(lengths.py(), 4 * lengths.len(), |bytes| {
+        for (packed, length) in bytes.as_chunks_mut().0.iter_mut().zip(lengths) {
+            *packed = length.extract::<u32>()?.to_le_bytes();
+        }
+        Ok(())
+    })
+}
 
 #[pyclass(frozen)]
 pub struct Profile(batches::Profile);

@@ -22,7 +22,7 @@ fn to_python(error: Error) -> PyErr {
 #[pymodule]
 mod _core {
     #[pymodule_export]
-    use super::batches::{Epoch, Plan, Profile};
+    use super::batches::{Epoch, Plan, Profile, pack_lengths};
     #[pymodule_export]
     use super::pieces::{Lengths, Planner, Step};
     #[pymodule_export]

@@ -1,6 +1,5 @@
 """The rows' lengths, from whatever holds them."""
 
-import array
 import contextlib
 import itertools
 import numbers
@@ -9,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
+from dryfit import _core
 from dryfit.errors import UsageError
 
 MAX_LENGTH = (1 << 32) - 1
@@ -94,15 +94,12 @@ def _check_axes(axes: int) -> None:
 
 
 def _pack(values: list[Any], axes: int) -> Lengths:
-    try:
-        packed = None if values and isinstance(values[0], bool) else array.array("I", values)
-    except (TypeError, OverflowError):
-        packed = None
-    if packed is None:
-        packed = array.array("I", (_length(value, place // axes) for place, value in enumerate(values)))
-    if sys.byteorder == "big":
-        packed.byteswap()
-    return Lengths(packed.tobytes(), axes)
+    # A mask would pass for lengths of 0 and 1.
+    if not (values and isinstance(values[0], bool)):
+        with contextlib.suppress(TypeError, OverflowError):
+            return Lengths(_core.pack_lengths(values), axes)
+    checked = [_length(value, place // axes) for place, value in enumerate(values)]
+    return Lengths(_core.pack_lengths(checked), axes)
 
 
 def _length(value: Any, row: int) -> int:

@@ -159,8 +159,9 @@ class BatchSampler:
         if self._cost and self._cost._profile.device != "cpu":
             allocator.expand_segments()
         steps = self._plan.steps(world_size)
-        # `skip_first_batches` counts from the start of the epoch too.
-        first_step = 0 if found.skipped else steps if start.is_finished else start.done
+        # These skip what was done by themselves, counting from the start of the epoch.
+        is_skipped = found.skipped or (found.is_stateful_loader and found.shards > 1)
+        first_step = 0 if is_skipped else steps if start.is_finished else start.done
         course = Course(self._plan.epoch(self._epoch, world_size), world_size, steps, first_step, rank)
         self._start, self._is_placed, self._progress = _Start(), False, Progress(course, found)
         return course, self._progress

@@ -112,7 +112,10 @@ fn sift(lengths: &[u32], axes: usize, settings: &Settings) -> Result<(Vec<u32>, 
         .map_err(|_| Error::Usage(format!("A sampler takes at most {} rows.", u32::MAX)))?;
     let (budget, longest) = (&settings.budget, settings.budget.longest());
     let length = |index: u32| budget.length(&lengths[index as usize * axes..][..axes]);
-    let (kept, skipped): (Vec<_>, Vec<_>) = (0..count).partition(|&index| length(index) <= longest);
+    let (mut kept, mut skipped) = (Vec::with_capacity(count as usize), Vec::new());
+    for index in 0..count {
+        if length(index) <= longest { &mut kept } else { &mut skipped }.push(index);
+    }
     let Some(&worst) = skipped.iter().min_by_key(|&&index| Reverse(length(index))) else {
         return Ok((kept, skipped));
     };

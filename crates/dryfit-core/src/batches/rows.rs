@@ -20,15 +20,37 @@ impl Rows {
     /// Longest first. With several axes, the order is cut into `strips` on each axis but the last, and each
     /// strip is sorted by the next axis, up and down in turn so that there is no jump between strips.
     pub fn sorted(lengths: &[u32], axes: usize, indices: &[u32], strips: Strips) -> Self {
+        let longest = indices.iter().map(|&index| lengths[index as usize] as usize).max();
+        if axes == 1
+            && let Some(longest) = longest.filter(|longest| *longest < indices.len())
+        {
+            return Self::counted(lengths, indices, longest);
+        }
         let mut keyed: Vec<_> = indices.iter().map(|&index| (0, index)).collect();
         Sorter { lengths, axes, strips, rises: vec![false; axes] }.sort(&mut keyed, 0);
-        let lengths = if axes == 1 {
-            // The key has the length, which saves a pass that would miss the cache at every row.
-            keyed.iter().map(|(key, _)| !key).collect()
-        } else {
-            keyed.iter().flat_map(|(_, index)| &lengths[*index as usize * axes..][..axes]).copied().collect()
-        };
-        Self { axes, indices: keyed.iter().map(|(_, index)| *index).collect(), lengths }
+        let indices: Vec<_> = keyed.iter().map(|(_, index)| *index).collect();
+        let lengths = indices.iter().flat_map(|&index| &lengths[index as usize * axes..][..axes]);
+        Self { axes, lengths: lengths.copied().collect(), indices }
+    }
+
+    /// The same order for one axis, in linear time.
+    fn counted(lengths: &[u32], indices: &[u32], longest: usize) -> Self {
+        let mut next = vec![0_u32; longest + 1];
+        for &index in indices {
+            next[lengths[index as usize] as usize] += 1;
+        }
+        let mut sorted = Vec::with_capacity(indices.len());
+        for (length, next) in next.iter_mut().enumerate().rev() {
+            let count = std::mem::replace(next, sorted.len() as u32);
+            sorted.resize(sorted.len() + count as usize, length as u32);
+        }
+        let mut order = vec![0; indices.len()];
+        for &index in indices {
+            let place = &mut next[lengths[index as usize] as usize];
+            order[*place as usize] = index;
+            *place += 1;
+        }
+        Self { axes: 1, indices: order, lengths: sorted }
     }
 
     pub fn len(&self) -> usize {
