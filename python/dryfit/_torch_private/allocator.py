@@ -7,7 +7,7 @@ import sys
 def expand_segments() -> None:
     """Turns `expandable_segments` on, unless the user has chosen either way.
 
-    With fixed segments, batches of changing shape strand so much that they fail on a card a third empty.
+    With fixed segments, batches of changing shape strand so much that they fail with much of the card unused.
     """
     torch = sys.modules.get("torch")
     if not torch or not torch.cuda.is_initialized() or sys.platform != "linux":
