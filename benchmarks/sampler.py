@@ -1,6 +1,7 @@
 """Times an epoch's plan against transformers' LengthGroupedSampler, and how it scales. See docs/speed.md."""
 
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -80,7 +81,8 @@ def main() -> None:
     more = skewed(10 * ROWS)
     small, big = median_seconds(lambda: consume(lengths), lambda: consume(more))
     print(f"ten times the rows: {small:.3f} s to {big:.3f} s, {big / small:.1f} times")
-    # Each in a new process, where no memory is left over from earlier work.
+    # Each in a new process, whose malloc gives freed blocks back. Reusing them would hide what is added.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(64 << 10)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         small, big = (pool.apply(added_ram, (rows,)) / 1e6 for rows in (ROWS, 10 * ROWS))
     print(f"ten times the rows: {small:.0f} MB to {big:.0f} MB, {big / small:.1f} times")
