@@ -73,6 +73,8 @@ pub enum Event {
     /// An outermost module call returned.
     ForwardEnded,
     BackwardEnded,
+    /// The script uses `dryfit.measure`, whose passes are no training steps.
+    Measuring,
     OptimizerCreated,
     /// The leading optimizer finished a step.
     Step,

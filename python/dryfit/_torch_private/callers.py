@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-# Frameworks nest about ten calls. Further up is the user's own loop.
-_DEPTH = 20
+# Frameworks nest about ten calls, and a rehearsal adds as many. Further up is the user's own loop.
+_DEPTH = 30
 _ACCELERATE = "accelerate.data_loader"
 _TORCH = "torch.utils.data.dataloader"
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"

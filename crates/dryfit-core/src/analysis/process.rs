@@ -32,6 +32,7 @@ pub struct Process {
     pub forward_passes: u64,
     pub backward_passes: u64,
     pub has_optimizer: bool,
+    pub has_measured: bool,
     pub allocations: u64,
     /// Whether any pass of a model, as opposed to set-up, allocated on a card.
     pub computed_on_gpu: bool,
@@ -151,6 +152,7 @@ impl Process {
             Event::Batch => (self.batches, self.loader_has_failed) = (self.batches + 1, false),
             Event::LoaderFailed => self.loader_has_failed = true,
             Event::OptimizerCreated => self.has_optimizer = true,
+            Event::Measuring => self.has_measured = true,
             Event::Watching { rank } => self.rank = Some(rank),
             Event::Note { note, site } => self.notes.push((note, site)),
             Event::Finished => self.finished = true,

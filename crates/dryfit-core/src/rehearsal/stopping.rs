@@ -119,8 +119,8 @@ impl Stopper {
     }
 
     fn patience(&self, processes: &[Process], passes_since_step: u64, wanted: u64) -> Option<Duration> {
-        let has_optimizer = processes.iter().any(|process| process.has_optimizer);
-        if !has_optimizer && passes_since_step >= MANUAL_PASSES.max(wanted) {
+        let expects_steps = processes.iter().any(|process| process.has_optimizer || process.has_measured);
+        if !expects_steps && passes_since_step >= MANUAL_PASSES.max(wanted) {
             return Some(MANUAL_PATIENCE);
         }
         // Whoever asks for a number of steps is waiting for them.
@@ -158,8 +158,11 @@ mod tests {
 
     #[test]
     fn accumulation_gets_longer_than_updates_by_hand() {
-        for (has_optimizer, second) in [(true, 121), (false, 20)] {
+        for (has_optimizer, has_measured, second) in
+            [(true, false, 121), (false, true, 121), (false, false, 20)]
+        {
             let stop = stopped_at(Length::Default, |[process, _], now| {
+                process.has_measured = has_measured;
                 (process.has_optimizer, process.allocations, process.backward_passes) =
                     (has_optimizer, now, now);
             });

@@ -125,7 +125,9 @@ fn saw_too_little(seen: &Observation) -> Option<String> {
         return Some("The script made an optimizer but never ran its model. See its output above for an error that it caught.".into());
     }
     let End::Stalled(seconds) = seen.end else { return None };
-    let trained = any(|process| process.steps > 0 || (process.backward_passes > 0 && !process.has_optimizer));
+    let trained = any(|process| {
+        process.steps > 0 || (process.backward_passes > 0 && !process.has_optimizer && !process.has_measured)
+    });
     (!trained).then(|| {
         format!(
             "It was stopped after {seconds} s on the GPU with no optimizer step, so training wasn't seen. \

@@ -24,6 +24,7 @@ def install() -> None:
     training.install()
     _note_compilation()
     after_import("transformers.integrations.hub_kernels", _note_hub_kernels)
+    after_import("dryfit.training.measure", lambda _: virtual_gpu.record("measuring"))
     when_cuda_starts(_on_cuda)
 
 
