@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batches;
 mod pieces;
 mod rehearsal;
 mod scan;
@@ -21,6 +22,8 @@ fn to_python(error: Error) -> PyErr {
 
 #[pymodule]
 mod _core {
+    #[pymodule_export]
+    use super::batches::{Epoch, Plan, Profile, pack_lengths};
     #[pymodule_export]
     use super::pieces::{Lengths, Planner, Step};
     #[pymodule_export]

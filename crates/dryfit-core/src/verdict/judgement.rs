@@ -33,6 +33,10 @@ fn untrustworthy(seen: &Observation) -> Option<(Blame, String)> {
         Note::Fault(fault) => {
             Some((Blame::Dryfit, format!("This is a fault in dryfit; please report it: {fault}")))
         }
+        Note::Derailed(error) => Some((
+            Blame::Script,
+            format!("Look-ahead failed ({error}). Use --steps or --all, which skip nothing."),
+        )),
         Note::Setup(problem) => Some((Blame::Setup, problem.clone())),
         Note::Unsupported(feature) => Some((
             Blame::Script,
@@ -121,7 +125,9 @@ fn saw_too_little(seen: &Observation) -> Option<String> {
         return Some("The script made an optimizer but never ran its model. See its output above for an error that it caught.".into());
     }
     let End::Stalled(seconds) = seen.end else { return None };
-    let trained = any(|process| process.steps > 0 || (process.backward_passes > 0 && !process.has_optimizer));
+    let trained = any(|process| {
+        process.steps > 0 || (process.backward_passes > 0 && !process.has_optimizer && !process.has_measured)
+    });
     (!trained).then(|| {
         format!(
             "It was stopped after {seconds} s on the GPU with no optimizer step, so training wasn't seen. \
