@@ -30,7 +30,13 @@ def test_a_run_that_fits(run, script):
         False,
         [],
     )
-    assert report["coverage"] == {"steps_run": 5, "batches_seen": 5, "complete": False}
+    assert report["coverage"] == {
+        "steps_run": 5,
+        "steps_skipped": 0,
+        "batches_seen": 5,
+        "complete": False,
+        "unseen": ["what follows the first steps, since no DataLoader feeds them"],
+    }
     assert result.out.count("stepped") == 5
     parts = report["breakdown"]["parts"]
     assert (parts["parameters"], parts["gradients"], parts["optimizer"]) == (weights, weights, 2 * weights)
@@ -203,4 +209,4 @@ def test_rehearse_gives_the_report_as_attributes(script):
 
 def test_the_example_fits(run):
     report = run(TESTS.parent / "examples" / "train_language_model.py", gpu="a100-40gb").report
-    assert (report["verdict"], report["coverage"]["batches_seen"]) == ("fits", 5)
+    assert (report["verdict"], report["coverage"]["complete"]) == ("fits", True)
