@@ -20,12 +20,7 @@ def skipping():
     def end_turn():
         counters.watch()
         turns = 0
-        while (
-            counters.are_known
-            and not counters.stray
-            and counters.conditions.are_known(turns)
-            and turns < 9999
-        ):
+        while counters.are_known and not counters.stray and counters.conditions.way(turns) and turns < 9999:
             if not counters.skip_turn():
                 break
             turns += 1
@@ -115,6 +110,28 @@ def test_a_count_from_an_unknown_source_prevents_skipping():
     while (step := next(numbers)) != 50:
         end_turn()
     assert (step, skips) == (50, [])
+
+
+def test_an_inner_loop_that_is_watched_too_leaves_the_outer_one_moving():
+    (end_step, skips), rounds = skipping(), []
+    for step in range(1000):
+        end_step()
+        if step == 300:
+            end_batch, _ = skipping()
+            for _ in range(50):
+                end_batch()
+        rounds.append(step)
+    assert (step, len(rounds), len(skips)) == (999, 1000, 2)
+
+
+def test_a_script_keeps_its_own_locals():
+    def main(rate):
+        settings, (end_turn, _) = locals(), skipping()
+        for _ in range(20):
+            end_turn()
+        return settings["rate"]
+
+    assert main(0.5) == 0.5
 
 
 def test_watching_keeps_no_variable_alive():

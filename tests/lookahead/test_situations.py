@@ -3,7 +3,7 @@
 import pytest
 
 PRELUDE = """\
-import collections, itertools, random, sys, time, torch
+import itertools, random, sys, time, torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 random.seed(0)
@@ -65,6 +65,39 @@ def test_a_row_is_run_again_once_the_model_has_changed(rehearse):
     assert report["oom"]["step"] == 376
 
 
+def test_a_heavier_branch_runs_with_the_long_row_too(rehearse):
+    report = rehearse("""
+        for index, batch in enumerate(loader(4000, {8 * 101: 11_000, 8 * 320: 11_000})):
+            step(batch, batch) if index % 16 == 0 else step(batch)
+    """)
+    assert report["oom"]["step"] == 321
+
+
+def test_memory_that_only_a_branch_keeps_is_followed(rehearse):
+    report = rehearse("""
+        kept = []
+        for index, batch in enumerate(loader(8000)):
+            step(batch)
+            if index % 50 == 49:
+                kept.append(block(100 << 10))
+    """)
+    assert report["oom"]["step"] == 451
+
+
+def test_loops_that_share_an_iterator_end_where_they_would(rehearse):
+    report = rehearse("""
+        looked_at = iter(loader(80))
+        next(looked_at)
+        batches = iter(loader(8000, {4801: 40_000}))
+        for _ in range(3):
+            for batch in itertools.islice(batches, 200):
+                step(batch)
+    """)
+    counts = report["coverage"]
+    assert (report["verdict"], counts["steps_run"] + counts["steps_skipped"]) == ("fits", 600)
+    assert counts["steps_run"] < 60
+
+
 def test_a_long_row_is_seen_through_fixed_padding_that_the_script_trims(rehearse):
     report = rehearse("""
         ids = torch.zeros(400, 20_000, dtype=torch.int32)
@@ -99,15 +132,16 @@ def test_growth_is_carried_over_skipped_steps_and_epochs(rehearse):
     assert any("256 KiB per step" in caveat for caveat in report["caveats"])
 
 
-@pytest.mark.parametrize(("keeper", "rows"), [("collections.deque(maxlen=100)", 16_000), ("[]", 4000)])
-def test_growth_that_is_bounded_or_cleared_each_epoch_is_no_alarm(rehearse, keeper, rows):
+@pytest.mark.parametrize(("rows", "use"), [(16_000, "del kept[:-100]; torch.cat(kept)"), (4000, "")])
+def test_growth_that_is_bounded_or_cleared_each_epoch_is_no_alarm(rehearse, rows, use):
     report = rehearse(f"""
         batches = loader({rows})
         for _ in range(3):
-            kept = {keeper}
+            kept = []
             for batch in batches:
                 step(batch)
                 kept.append(block(1000))
+                {use}
     """)
     assert report["verdict"] == "fits"
     assert report["coverage"]["steps_skipped"] > 200

@@ -14,6 +14,9 @@ class Data:
 
     def on_batch(self, dataset: int) -> None:
         self._latest = dataset
+        if self._training is None:
+            # A pass before training, as for a mean, is no epoch.
+            self._exhausted.discard(dataset)
         virtual_gpu.record("batch")
 
     def on_exhausted(self, dataset: int) -> None:

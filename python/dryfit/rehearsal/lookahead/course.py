@@ -1,7 +1,7 @@
 """A loop's way through one pass over its data: its rhythm, the shapes that ran, and skipping the rest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from dryfit._torch_private import loaders
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.lookahead.batches.feed import Entry, Feed
-from dryfit.rehearsal.lookahead.batches.shapes import CONTENTS, Frontier, Shape
+from dryfit.rehearsal.lookahead.batches.shapes import CHARACTERS, CONTENTS, Shape
 from dryfit.rehearsal.lookahead.loops.conditions import Conditions, Cycles
 from dryfit.rehearsal.lookahead.loops.counters import Counters
+from dryfit.rehearsal.lookahead.precedents import Precedents
 
 _DATA = (Tensor, Dataset, DataLoader, Sampler, loaders.Iterator)
 _SAME_BYTES = 1.02
@@ -24,6 +25,7 @@ class Tally(NamedTuple):
     steps: int
     backward_passes: int
     requested_bytes: int
+    births: int
     upsets: int
     """Evaluations inside training, and failures that the script caught."""
 
@@ -48,15 +50,15 @@ class Course:
         self.feeds = feeds
         self.beat = beat
         """The batches per turn of each feed."""
-        self.turn = Tally(0, 0, 0, 0)
+        self.turn = Tally(0, 0, 0, 0, 0)
         self.turns = 1
         self.is_uneven = False
         self.counters: Counters | None = None
         self._cycles = cycles
-        self._first_beat = beat
         self._positions = [feed.delivered for feed in feeds]
         self._tally = tally
-        self._frontier = Frontier()
+        self._precedents = Precedents()
+        self._unskippable: set[Hashable] = set()
         self._was_dull = False
         self._bytes_by_shape: dict[object, int] = {}
 
@@ -73,36 +75,42 @@ class Course:
         self._positions = [feed.delivered for feed in self.feeds]
         self.beat, self.turn, self._was_dull = beat, turn, False
         self.turns += 1
-        for feed, first, usual in zip(self.feeds, self._first_beat, beat, strict=True):
-            feed.lag = max(first - usual, 0) if feed.lag is None else feed.lag
+        for feed, usual in self._beats():
+            feed.lag = max((feed.first_beat or 0) - usual, 0) if feed.lag is None else feed.lag
         if not is_even:
             self.is_uneven = True
             self.end()
         if not watches:
             return
         self.counters = self.counters or Counters(Conditions(self._cycles), self._is_data)
-        if self.counters.watch():
+        is_new, way = self.counters.watch(), self.counters.conditions.last_way
+        is_plain = is_even and not turn.upsets
+        self._precedents.add_turn(way, range(tally.births - turn.births, tally.births), is_plain=is_plain)
+        if self.counters.is_lost:
+            self.end()
+        if is_new:
             # The new branch may have changed what a batch costs, as by thawing layers.
-            self._frontier, self._bytes_by_shape = Frontier(), {}
-        elif is_even and not turn.upsets:
-            self._admit(list(self._shapes(-1)))
+            self._precedents.forget_shapes()
+            self._bytes_by_shape = {}
+        elif is_plain:
+            self._admit(way, list(self._shapes(-1)))
 
     def _is_data(self, value: object) -> bool:
         return issubclass(type(value), _DATA) or any(id(value) == feed.dataset for feed in self.feeds)
 
-    def _admit(self, shapes: list[Shape]) -> None:
-        self._was_dull = all(map(self._frontier.covers, shapes))
+    def _admit(self, way: Hashable, shapes: list[Shape]) -> None:
+        self._was_dull = all(self._precedents.cover(None, shape) for shape in shapes)
         key = tuple(
             (axis, size) for shape in shapes for axis, size in shape.items() if axis[-1] not in CONTENTS
         )
         requested = self.turn.requested_bytes
-        earlier = self._bytes_by_shape.setdefault(key, requested)
+        earlier = self._bytes_by_shape.setdefault((way, key), requested)
         if max(earlier, requested) > _SAME_BYTES * min(earlier, requested) and self.feeds[0].contents == 1:
             self._was_dull = False
             for feed in self.feeds:
                 feed.compare_contents()
         for shape in shapes:
-            self._frontier.add(shape)
+            self._precedents.add_shape(way, shape)
 
     def entries(self, ahead: int) -> list[list[Entry]]:
         """Each feed's batches for a turn. Turn 0 is the next to run."""
@@ -157,12 +165,22 @@ class Course:
         """Only after a turn that showed nothing new, in case a big batch is waiting in some queue."""
         return self._was_dull and self.counters is not None and not self.counters.stray
 
-    def is_dull(self) -> bool:
+    def is_dull(self, skipped: int) -> bool:
         """Whether the next turn can show nothing new. The last always runs: frameworks act on it."""
-        turns = range(self.turns_in_hand() + 1)
-        return all(
-            self._frontier.covers(shape) for ahead in turns for shape in self._shapes(ahead)
-        ) and not any(feed.entry(feed.delivered + beat).error for feed, beat in self._beats())
+        assert self.counters
+        way = self.counters.conditions.way(skipped)
+        if way in self._unskippable:
+            return False
+        for ahead in range(self.turns_in_hand() + 1):
+            if not all(self._precedents.cover(None if ahead else way, it) for it in self._shapes(ahead)):
+                return False
+        return not any(feed.entry(feed.delivered + beat).error for feed, beat in self._beats())
+
+    def note_growth(self, bytes_per_turn: int) -> None:
+        self._unskippable = {None, *self._precedents.ways_that_keep_memory(bytes_per_turn)}
+
+    def takes_a_known_way(self, ahead: int) -> bool:
+        return self.counters is not None and self.counters.conditions.way(ahead) not in self._unskippable
 
     def turns_left(self) -> int | None:
         totals = [(feed.total(), feed.delivered, beat) for feed, beat in self._beats()]
@@ -217,6 +235,13 @@ class Course:
         if self.counters.has_estimates():
             virtual_gpu.note(
                 "caveat", "The loop tests a running total, which was estimated for skipped steps."
+            )
+        axes = [axis for feed in self.feeds for axis, sizes in feed.sizes.items() if len(sizes) > 2]
+        if any(axis[-1] == CHARACTERS for axis in axes) and not any(axis[-1] == 1 for axis in axes):
+            virtual_gpu.note(
+                "caveat",
+                "Batches of text were compared by characters, words and bytes. If the loop tokenizes them, a "
+                "skipped batch may make more tokens. --all runs each one.",
             )
         if self.feeds[0].contents > 1:
             virtual_gpu.note(

@@ -13,7 +13,7 @@ from dryfit._torch_private.autograd import stranded_bytes
 from dryfit.rehearsal import virtual_gpu
 
 # A turn's outputs usually live on through the next.
-_GRACE_TURNS = 2
+GRACE_TURNS = 2
 # Growth that matters is watched for this long before it is believed. It may be a queue that is filling.
 _WATCHED_TURNS = 256
 _WATCHED_BLOCKS = 400_000
@@ -58,7 +58,7 @@ class Growth:
         device = busiest_card()
         newest = virtual_gpu.blocks(device, marks[max(-2, -len(marks))])
         self._newest.append([size for birth, size in newest if birth not in self._ballast])
-        turns = len(marks) - 1 - _GRACE_TURNS
+        turns = len(marks) - 1 - GRACE_TURNS
         # The older half, which a bounded queue has let go by now.
         kept = [0] * (turns if turns < 8 else turns // 2)
         witness = None

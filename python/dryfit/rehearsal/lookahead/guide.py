@@ -95,9 +95,15 @@ class Guide:
 
     def after_step(self) -> None:
         self._steps += 1
-        self._unclaimed = {feed: count for feed, count in self._unclaimed.items() if feed.trains}
-        if self._unclaimed:
-            self._end_turn(self._training, sorted(self._unclaimed, key=lambda feed: feed.number))
+        # A feed that hasn't delivered in two steps may be one that the script only took a look at.
+        active = [
+            feed for feed in self._unclaimed if feed.trains and (feed.first_beat or feed is self._latest)
+        ]
+        for feed, count in self._unclaimed.items():
+            feed.first_beat = feed.first_beat or count
+        self._unclaimed = {feed: self._unclaimed[feed] for feed in active}
+        if active:
+            self._end_turn(self._training, sorted(active, key=lambda feed: feed.number))
 
     def on_failure(self, *, is_evaluating: bool) -> None:
         self._failures += 1
@@ -136,10 +142,14 @@ class Guide:
 
     def _tally(self, evaluations: int) -> Tally:
         requested = requested_bytes(busiest_card())
-        return Tally(self._steps, self._backward_passes, requested, evaluations + self._failures)
+        return Tally(
+            self._steps, self._backward_passes, requested, virtual_gpu.births(), evaluations + self._failures
+        )
 
     def _end_turn(self, track: Track, feeds: list[Feed]) -> None:
         beat = [self._unclaimed.pop(feed) for feed in feeds]
+        for feed, count in zip(feeds, beat, strict=True):
+            feed.first_beat = feed.first_beat or count
         # A skip runs the script's generators, and they may run a model.
         if self._is_ending_turn or not torch.cuda.is_initialized():
             return

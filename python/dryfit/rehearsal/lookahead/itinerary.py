@@ -47,10 +47,10 @@ class Itinerary:
 
     def _on_step(self, feeds: list[Feed]) -> None:
         self._steps += 1
+        if self._steps <= 2:
+            self._first_feeds += [feed for feed in feeds if feed.dataset not in self._latest]
+            self._last_skip = self._elapsed()
         self._latest.update({feed.dataset: feed for feed in feeds})
-        if self._steps == 1:
-            # A batch that the script looked at beforehand came from an earlier pass.
-            self._first_feeds, self._last_skip = list(self._latest.values()), self._elapsed()
         for feed in self._first_feeds:
             # It can't be asked once its iterator has gone.
             feed.total()

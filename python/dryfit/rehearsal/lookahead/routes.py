@@ -25,6 +25,7 @@ class Scouting(contextlib.ExitStack):
         super().__init__()
         self._itinerary = itinerary
         self._trains = trains
+        course.note_growth(growth.rate)
         left = course.turns_left()
         self._most = growth.most_turns(_TURNS_OF_A_STREAM if left is None else left)
         if left is None and growth.rate:
@@ -34,8 +35,7 @@ class Scouting(contextlib.ExitStack):
         self._births: int | None = virtual_gpu.births()
 
     def __call__(self, course: Course, skipped: int) -> Hop:
-        assert course.counters
-        conditions, now = course.counters.conditions, time.monotonic()
+        now = time.monotonic()
         if now - self._reported > _REPORT_SECONDS:
             self._reported = now
             self._report(course, skipped)
@@ -47,13 +47,15 @@ class Scouting(contextlib.ExitStack):
         if skipped >= self._most or self._itinerary.is_overdue():
             return Hop(0)
         if not (self._stops_reading or self._itinerary.is_late(trains=self._trains)):
-            return Hop(conditions.are_known(skipped) and course.is_dull())
+            return Hop(course.is_dull(skipped))
         if not all(feed.keeps_indices for feed in course.feeds):
             return Hop(0)
         most = min(
             (course.turns_left() or 0) - 1 - course.turns_in_hand(), self._most - skipped, _LONGEST_HOP
         )
-        turns = next((turn for turn in range(most) if not conditions.are_known(skipped + turn)), max(most, 0))
+        turns = next(
+            (turn for turn in range(most) if not course.takes_a_known_way(skipped + turn)), max(most, 0)
+        )
         return Hop(turns, is_unread=True)
 
     def _is_futile(self, course: Course, skipped: int, seconds: float) -> bool:

@@ -55,6 +55,7 @@ class Feed:
         self.delivered = 0
         self.lag: int | None = None
         """How many batches the script fetches before it needs them."""
+        self.first_beat: int | None = None
         self.trains = False
         self.is_skipping = False
         self.is_on_main_thread = True

@@ -13,6 +13,7 @@ Shape = dict[Axis, int]
 ITEMS, CHARACTERS = "items", "characters"
 TOTAL, FULLEST, FILLED = "total", "fullest", "filled"
 CONTENTS = (FULLEST, FILLED)
+WORDS, BYTES = "words", "bytes"
 EACH = "*"
 
 MAX_NESTING = 8
@@ -21,7 +22,7 @@ _NUMBERS = (int, float, bool, type(None))
 
 
 def is_length(axis: Axis) -> bool:
-    return axis[-1] not in (TOTAL, *CONTENTS)
+    return axis[-1] not in (TOTAL, WORDS, BYTES, *CONTENTS)
 
 
 def name_of(axis: Axis) -> str:
@@ -69,6 +70,10 @@ class _Measure:
             return
         if isinstance(value, str | bytes):
             self._most((*path, CHARACTERS), len(value))
+            if isinstance(value, str):
+                # Any of the three may decide how many tokens it makes.
+                self._most((*path, WORDS), value.count(" "))
+                self._most((*path, BYTES), len(value.encode(errors="replace")))
         elif isinstance(value, torch.Tensor) and (value.is_nested or value.is_sparse):
             self._most((*path, 0), value.size(0))
             self._most((*path, TOTAL), value.numel() if value.is_nested else value._nnz())

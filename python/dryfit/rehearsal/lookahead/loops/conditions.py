@@ -46,6 +46,8 @@ class Conditions:
     def __init__(self, cycles: Cycles) -> None:
         self.turn = 0
         self.is_open = True
+        self.last_way: Hashable = None
+        """Stands for the outcomes of all the conditions in the latest turn."""
         self._cycles = cycles
         self._paths: dict[Hashable, _Path] = {}
         self._branches: set[Hashable] = set()
@@ -74,10 +76,11 @@ class Conditions:
     def end_turn(self) -> bool:
         """Say whether the script has just taken a new branch."""
         route = tuple(self._route)
+        self.last_way = way = hash(route)
         is_new = self.turn > 0 and not self._branches.issuperset(route)
         self._branches.update(route)
         if len(route) <= _MAX_CONDITIONS:
-            self._paths[route] = self._path
+            self._paths[way] = self._path
         self.move(1)
         return is_new
 
@@ -87,13 +90,14 @@ class Conditions:
 
     def forget(self, counter: Hashable) -> None:
         """It didn't rise as foreseen, so what was foreseen from it is wrong."""
-        self._paths = {route: path for route, path in self._paths.items() if counter not in path.counters}
+        self._paths = {way: path for way, path in self._paths.items() if counter not in path.counters}
 
     def depend_on(self, counter: Hashable) -> bool:
         return any(counter in path.counters for path in self._paths.values())
 
-    def are_known(self, ahead: int) -> bool:
-        return any(path.is_taken_in(self.turn + ahead) for path in self._paths.values())
+    def way(self, ahead: int) -> Hashable:
+        """The way that a later turn will take, or None if no turn has taken it yet."""
+        return next((way for way, path in self._paths.items() if path.is_taken_in(self.turn + ahead)), None)
 
 
 class Spy(int):

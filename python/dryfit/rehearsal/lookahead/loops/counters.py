@@ -33,12 +33,16 @@ class Counters:
     def __init__(self, conditions: Conditions, is_data: Callable[[object], bool]) -> None:
         self.conditions = conditions
         self.are_known = False
+        self.is_lost = False
+        """Whether the `for` loop that made the turns has given way to another."""
         self.stray: str | None = None
         """A variable of the script's that rises by means that can't be followed, such as `next(numbers)`."""
         self._is_data = is_data
         self._looks = 0
         self._counters: dict[Address, _Counter] = {}
         self._rounds: weakref.WeakKeyDictionary[Counted, int] = weakref.WeakKeyDictionary()
+        self._paces: weakref.WeakKeyDictionary[Counted, int] = weakref.WeakKeyDictionary()
+        self._moving_loops = 0
 
     def watch(self) -> bool:
         """Say whether the turn took a new branch."""
@@ -54,9 +58,7 @@ class Counters:
             self._counters = {at: it for at, it in self._counters.items() if self._follow(at, places.get(at))}
         if self.are_known:
             self.stray = next((str(at[-1]) for at in self._counters if self._strays(at, places)), None)
-        else:
-            for frame in places.frames.values():
-                frames.replace_iterators(frame, self._count_rounds)
+        self._follow_loops(places)
         self._spy(places)
         return is_new
 
@@ -75,7 +77,8 @@ class Counters:
             counter.has_kept_pace = rise == counter.stride
             if not counter.has_kept_pace:
                 self.conditions.forget(address)
-            return True
+            # A list that has stopped growing, or was cleared, is bounded.
+            return counter.has_kept_pace or type(found) is not list
         counter.is_even &= rise == counter.stride
         if counter.is_even:
             return True
@@ -88,20 +91,29 @@ class Counters:
         is_rising = counter.is_even and counter.has_kept_pace
         return is_rising and type(places.get(address)) is int and places.is_users_variable(address)
 
-    def _count_rounds(self, iterator: Iterator[Any]) -> Counted:
-        loop = iterator if type(iterator) is Counted else Counted(iterator)
-        loop.rounds_per_turn = loop.rounds - self._rounds.get(loop, loop.rounds)
-        self._rounds[loop] = loop.rounds
-        return loop
+    def _follow_loops(self, places: Places) -> None:
+        paces: weakref.WeakKeyDictionary[Counted, int] = weakref.WeakKeyDictionary()
 
-    def _loops(self) -> list[Counted]:
-        return [loop for loop in self._rounds if loop.rounds_per_turn]
+        def count(iterator: Iterator[Any]) -> Counted:
+            loop = iterator if type(iterator) is Counted else Counted(iterator)
+            if rounds := loop.rounds - self._rounds.get(loop, loop.rounds):
+                paces[loop] = rounds
+            self._rounds[loop] = loop.rounds
+            return loop
+
+        for frame in places.frames.values():
+            frames.replace_iterators(frame, count)
+        if self._looks == 2:
+            self._paces, self._moving_loops = paces, len(paces)
+        elif self._looks > 2:
+            self.is_lost = len(paces) != self._moving_loops or dict(paces) != dict(self._paces)
 
     def _spy(self, places: Places) -> None:
         if self._looks < 3:
             return
-        for loop in self._loops():
-            loop.conditions = self.conditions
+        for loop, rounds in self._paces.items():
+            loop.spying = (self.conditions, rounds)
+            self._rounds[loop] = loop.rounds
         for address, counter in self._counters.items():
             if type(places.get(address)) in (int, Spy):
                 places.set(address, self.conditions.spy(counter.value, counter.stride, address))
@@ -114,7 +126,7 @@ class Counters:
 
     def skip_turn(self) -> bool:
         """Move the `for` loops, which may read batches. False if one has ended."""
-        return all(loop.skip_turn() for loop in self._loops())
+        return all(loop.skip(rounds) for loop, rounds in self._paces.items())
 
     def catch_up(self, turns: int) -> None:
         """Move what the loops haven't moved by themselves, as they do a progress bar."""

@@ -13,6 +13,8 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _NEWEST_KNOWN = (3, 14)
 # In a frame, before its variables.
 _HEADER_WORDS = 9 if sys.version_info < (3, 14) else 10
+# To a snapshot: the frame's, a variable's and the argument's.
+_OWN_REFERENCES = 3
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _NEVER_FALL_THROUGH = {
     "JUMP_ABSOLUTE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT",
@@ -30,20 +32,30 @@ def _has_snapshots(frame: FrameType) -> bool:
 def variables(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return frame.f_locals
-    snapshot = frame.f_locals
-    copy = dict(snapshot)
+    copy = dict(frame.f_locals)
     if _has_snapshots(frame):
-        # It would keep this step's tensors alive through the next.
-        snapshot.clear()
+        _drop_snapshot(frame)
     return copy
 
 
+def _drop_snapshot(frame: FrameType) -> None:
+    """It would keep this step's tensors alive through the next."""
+    snapshot, code = frame.f_locals, frame.f_code
+    if sys.getrefcount(snapshot) <= _OWN_REFERENCES:
+        snapshot.clear()
+        return
+    # The script has kept `locals()`, most likely for its settings.
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    for name, value in list(snapshot.items()):
+        if name not in arguments and not isinstance(value, str | int | float | None):
+            del snapshot[name]
+
+
 def assign(frame: FrameType, name: str, value: object) -> None:
-    names = frame.f_locals
-    names[name] = value
+    frame.f_locals[name] = value
     if _has_snapshots(frame):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        names.clear()
+        _drop_snapshot(frame)
 
 
 @functools.cache

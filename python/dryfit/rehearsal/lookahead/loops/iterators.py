@@ -13,8 +13,8 @@ class Counted:
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         self.rounds = 0
-        self.rounds_per_turn = 0
-        self.conditions: Conditions | None = None
+        self.spying: tuple[Conditions, int] | None = None
+        """For whom, and the rounds in each of their turns."""
         self._iterator = iterator
         self._latest: dict[tuple[int, ...], tuple[int, int | None]] = {}
 
@@ -26,10 +26,10 @@ class Counted:
         self.rounds += 1
         return self._spied(item, ())
 
-    def skip_turn(self) -> bool:
+    def skip(self, rounds: int) -> bool:
         """False if the loop ends first."""
         try:
-            for _ in range(self.rounds_per_turn):
+            for _ in range(rounds):
                 next(self)
         except StopIteration:
             self._iterator = iter(())
@@ -44,6 +44,7 @@ class Counted:
         before, earlier_stride = self._latest.get(place, (None, None))
         stride = None if before is None else item - before
         self._latest[place] = (item, stride)
-        if self.conditions and stride and stride == earlier_stride:
-            return self.conditions.spy(item, stride * self.rounds_per_turn, (id(self), place))
+        if self.spying and stride and stride == earlier_stride:
+            conditions, rounds = self.spying
+            return conditions.spy(item, stride * rounds, (id(self), place))
         return item
