@@ -8,7 +8,10 @@ RAGGED = TESTS / "scripts" / "ragged.py"
 
 @pytest.fixture
 def ragged(run):
-    return lambda arguments, *flags: run("--memory", "1GiB", *flags, RAGGED, *arguments.split())
+    # Protecting files is tested elsewhere, and takes a third of the time.
+    return lambda arguments, *flags: run(
+        "--memory", "1GiB", "--unprotected", *flags, RAGGED, *arguments.split()
+    )
 
 
 @pytest.mark.parametrize("loop", ["plain --workers 2", "trainer", "lightning"])
@@ -36,8 +39,15 @@ def test_a_long_row_just_beyond_the_step_limit_raises_no_alarm(ragged, loop):
 
 @pytest.mark.parametrize("loop", ["by_steps --max-steps 2000", "trainer", "lightning"])
 def test_an_evaluation_that_first_comes_in_the_third_epoch_is_reached(ragged, loop):
-    report = ragged(f"{loop} --long-row -1 --long-evaluation-row 60 --evaluate-every 700").report
-    assert (report["oom"]["step"], report["oom"]["phase"]) == (701, "evaluation")
+    report = ragged(
+        f"{loop} --long-row -1 --long-evaluation-row 60 --evaluate-every 700", "--memory", "8GiB"
+    ).report
+    assert (report["breakdown"]["step"], report["breakdown"]["phase"]) == (701, "evaluation")
+
+
+def test_a_long_row_in_the_evaluation_is_named(ragged):
+    report = ragged("plain --long-row -1 --long-evaluation-row 60").report
+    assert (report["oom"]["step"], report["oom"]["phase"]) == (301, "evaluation")
     assert report["findings"][0]["samples"] == [60]
 
 

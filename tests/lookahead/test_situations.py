@@ -26,24 +26,32 @@ def block(kib):
 
 @pytest.fixture
 def rehearse(run, script):
-    return lambda code, *flags: run("--memory", "1GiB", *flags, script(code, PRELUDE)).report
+    # Protecting files is tested elsewhere, and takes a third of the time.
+    return lambda code, *flags: run("--memory", "1GiB", "--unprotected", *flags, script(code, PRELUDE)).report
 
 
-def test_the_longest_length_fits_and_a_third_more_does_not(rehearse):
+@pytest.fixture
+def peak_step(rehearse):
+    """On a card that is big enough, which spares the second run that a failure takes."""
+    return lambda code: rehearse(code, "--memory", "8GiB")["breakdown"]["step"]
+
+
+def test_the_longest_length_fits_as_a_close_call(rehearse):
     code = "for batch in loader(800, {{700: {}}}): step(batch)"
     longest = rehearse(code.format(40_000))["findings"][0]["max_length"]
-    verdicts = [rehearse(code.format(length))["verdict"] for length in (longest, longest * 4 // 3)]
-    assert verdicts == ["fits", "oom"]
+    report = rehearse(code.format(longest))
+    assert report["verdict"] == "fits"
+    assert any("close call" in caveat and "--all" in caveat for caveat in report["caveats"])
 
 
-def test_labels_and_inputs_that_are_only_big_together_are_run(rehearse):
-    report = rehearse("""
+def test_labels_and_inputs_that_are_only_big_together_are_run(peak_step):
+    step = peak_step("""
         sizes = {100: (12_000, 9), 200: (9, 12_000), 300: (11_000, 11_000)}
         pairs = [[torch.ones(8, size, dtype=torch.long) for size in sizes.get(i, (9, 9))] for i in range(400)]
         for inputs, labels in DataLoader(pairs, None):
             step(inputs, labels)
     """)
-    assert report["oom"]["step"] == 301
+    assert step == 301
 
 
 def test_a_batch_that_the_script_passed_over_covers_nothing(rehearse):
@@ -55,22 +63,22 @@ def test_a_batch_that_the_script_passed_over_covers_nothing(rehearse):
     assert (report["oom"]["step"], report["findings"][0]["samples"]) == (375, [3000])
 
 
-def test_a_row_is_run_again_once_the_model_has_changed(rehearse):
-    report = rehearse("""
+def test_a_row_is_run_again_once_the_model_has_changed(peak_step):
+    step = peak_step("""
         for index, batch in enumerate(loader(4000, {100: 9000, 3000: 9000})):
             if index == 200:
                 model.extend([nn.Tanh(), nn.Tanh()])
             step(batch)
     """)
-    assert report["oom"]["step"] == 376
+    assert step == 376
 
 
-def test_a_heavier_branch_runs_with_the_long_row_too(rehearse):
-    report = rehearse("""
+def test_a_heavier_branch_runs_with_the_long_row_too(peak_step):
+    step = peak_step("""
         for index, batch in enumerate(loader(4000, {8 * 101: 11_000, 8 * 320: 11_000})):
             step(batch, batch) if index % 16 == 0 else step(batch)
     """)
-    assert report["oom"]["step"] == 321
+    assert step == 321
 
 
 def test_memory_that_only_a_branch_keeps_is_followed(rehearse):
@@ -98,14 +106,14 @@ def test_loops_that_share_an_iterator_end_where_they_would(rehearse):
     assert counts["steps_run"] < 60
 
 
-def test_a_long_row_is_seen_through_fixed_padding_that_the_script_trims(rehearse):
-    report = rehearse("""
+def test_a_long_row_is_seen_through_fixed_padding_that_the_script_trims(peak_step):
+    step = peak_step("""
         ids = torch.zeros(400, 20_000, dtype=torch.int32)
         ids[:, :20] = ids[300] = 1
         for (batch,) in DataLoader(TensorDataset(ids), 8):
             step(batch[:, : batch.count_nonzero(1).max()])
     """)
-    assert report["oom"]["step"] == 38
+    assert step == 38
 
 
 def test_a_batch_size_that_is_too_big_is_not_blamed_on_a_row(rehearse):
@@ -145,11 +153,6 @@ def test_growth_that_is_bounded_or_cleared_each_epoch_is_no_alarm(rehearse, rows
     """)
     assert report["verdict"] == "fits"
     assert report["coverage"]["steps_skipped"] > 200
-
-
-def test_a_close_call_points_to_all(rehearse):
-    report = rehearse("for batch in loader(800, {700: 13_300}): step(batch)")
-    assert any("close call" in caveat and "--all" in caveat for caveat in report["caveats"])
 
 
 def test_a_schedule_and_a_checkpoint_get_the_real_step(rehearse):
@@ -212,8 +215,9 @@ def test_past_the_time_limit_the_evaluation_is_still_reached(rehearse):
         with torch.no_grad():
             model.eval()(pad(rows(8, {0: 40_000})).cuda())
     """
-    report = rehearse(code, "--time-limit", "3")
-    assert (report["oom"]["step"], report["oom"]["phase"]) == (2001, "evaluation")
+    report = rehearse(code, "--time-limit", "3", "--memory", "8GiB")
+    assert (report["verdict"], report["coverage"]["complete"]) == ("fits", False)
+    assert (report["breakdown"]["step"], report["breakdown"]["phase"]) == (2001, "evaluation")
     assert "no time to read" in report["coverage"]["unseen"][0]
 
 

@@ -22,7 +22,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ],
 )
 def test_it_fits(run, gpu, arguments):
-    result = run(*(EXAMPLES / word if word.endswith(".py") else word for word in arguments.split()), gpu=gpu)
+    words = (EXAMPLES / word if word.endswith(".py") else word for word in arguments.split())
+    result = run("--unprotected", *words, gpu=gpu)
     assert (result.status, result.report["verdict"]) == (0, "fits")
 
 

@@ -176,8 +176,8 @@ class Course:
                 return False
         return not any(feed.entry(feed.delivered + beat).error for feed, beat in self._beats())
 
-    def note_growth(self, bytes_per_turn: int) -> None:
-        self._unskippable = {None, *self._precedents.ways_that_keep_memory(bytes_per_turn)}
+    def note_growth(self) -> None:
+        self._unskippable = {None, *self._precedents.ways_that_keep_memory()}
 
     def takes_a_known_way(self, ahead: int) -> bool:
         return self.counters is not None and self.counters.conditions.way(ahead) not in self._unskippable

@@ -39,12 +39,12 @@ class Precedents:
             return way in self._by_way and self._by_way[way].covers(shape)
         return self._any_way.covers(shape)
 
-    def ways_that_keep_memory(self, usual_bytes: int) -> set[Hashable]:
+    def ways_that_keep_memory(self) -> set[Hashable]:
         """Beyond what every turn keeps. No ballast stands for that, so their turns must run."""
-        card, ways = busiest_card(), set()
+        card, kept = busiest_card(), {}
         for way, lives in self._lives.items():
             aged = [births for turn, births in lives if turn <= self._turns - GRACE_TURNS][-2:]
-            kept = [sum(size for _, size in virtual_gpu.blocks(card, it.start, it.stop)) for it in aged]
-            if kept and min(kept) > 2 * usual_bytes + _KEPT_BYTES:
-                ways.add(way)
-        return ways
+            sizes = (sum(size for _, size in virtual_gpu.blocks(card, it.start, it.stop)) for it in aged)
+            kept[way] = min(sizes, default=None)
+        usual = min((size for size in kept.values() if size is not None), default=0)
+        return {way for way, size in kept.items() if size and size > 2 * usual + _KEPT_BYTES}

@@ -25,7 +25,7 @@ class Scouting(contextlib.ExitStack):
         super().__init__()
         self._itinerary = itinerary
         self._trains = trains
-        course.note_growth(growth.rate)
+        course.note_growth()
         left = course.turns_left()
         self._most = growth.most_turns(_TURNS_OF_A_STREAM if left is None else left)
         if left is None and growth.rate:

@@ -71,6 +71,7 @@ class Tape:
         self._slots: list[weakref.ref[_Slot]] = []
         self._samples: list[Tensor] = []
         self._was_recomputed = False
+        self._wanted: weakref.ref[_Slot] | None = None
         # Backward has a thread for each device.
         self._lock = threading.RLock()
 
@@ -100,6 +101,7 @@ class Tape:
         with self._lock:
             self._owner.on_use(self)
             if slot.tensor is None:
+                self._wanted = weakref.ref(slot)
                 self._owner.refill(self)
             if slot.tensor is None:
                 self.recompute()
@@ -119,10 +121,10 @@ class Tape:
         return [slot for reference in self._slots if (slot := reference())]
 
     def recompute(self, most: float = math.inf) -> None:
-        """Keeps the last `most` bytes, which backward needs first. The rest take another run."""
+        """Keeps `most` bytes, up to the tensor that backward is waiting for. The rest take another run."""
         call = self._call
         kept: deque[tuple[_Slot, int]] = deque()
-        total = 0
+        total, wanted, has_wanted = 0, self._wanted and self._wanted(), False
         if list(map(version, call.fixed)) != call.versions:
             raise Error(
                 "A weight or an argument of a chunked module was changed in place between its forward and "
@@ -132,7 +134,7 @@ class Tape:
         references = iter(self._slots)
 
         def pack(tensor: Tensor) -> Tensor | _Slot | None:
-            nonlocal total
+            nonlocal total, has_wanted
             reference = next(references, None)
             slot = reference() if reference else None
             if reference is None or (slot and slot.shape is not None and slot.shape != tensor.shape):
@@ -146,8 +148,10 @@ class Tape:
                 kept.append((slot, 0 if is_fixed else tensor.nbytes))
                 total += kept[-1][1]
             while total > most and len(kept) > 1:
-                oldest, size = kept.popleft()
-                oldest.tensor, total = None, total - size
+                # What follows the wanted one may belong to an output that the loss doesn't use.
+                dropped, size = kept.pop() if has_wanted else kept.popleft()
+                dropped.tensor, total = None, total - size
+            has_wanted |= slot is wanted
             return slot
 
         replayed = self._randomness.replayed(), call.autocast.replayed(), call.buffers.replayed()
