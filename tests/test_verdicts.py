@@ -1,10 +1,19 @@
 """What a report says of scripts that fit and scripts that don't."""
 
+import functools
+
 import dryfit
 import pytest
 from conftest import TESTS, line_of
 
 MIB, GIB = 1 << 20, 1 << 30
+
+
+@pytest.fixture
+def run(run):
+    """Protecting files is tested elsewhere, and takes a third of the time."""
+    return functools.partial(run, "--unprotected")
+
 
 STACK = """
     width, rows = int(sys.argv[1]), int(sys.argv[2])

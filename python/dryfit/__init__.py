@@ -6,23 +6,25 @@ from typing import TYPE_CHECKING, Any
 from dryfit.errors import Error
 from dryfit.rehearsal.launch import rehearse
 from dryfit.report import Report
-from dryfit.sampling.cost import Cost
-from dryfit.sampling.sampler import BatchSampler
 
 if TYPE_CHECKING:
+    from dryfit.sampling.cost import Cost
+    from dryfit.sampling.sampler import BatchSampler
     from dryfit.training.backward import backward
     from dryfit.training.chunk import chunk
     from dryfit.training.measure import measure
     from dryfit.training.verify import verify
 
 __all__ = ["BatchSampler", "Cost", "Error", "Report", "backward", "chunk", "measure", "rehearse", "verify"]
+_SAMPLING = {"BatchSampler": "sampling.sampler", "Cost": "sampling.cost"}
 
 
 def __getattr__(name: str) -> Any:
-    """What needs torch is imported when it is first used."""
+    """What needs torch or the native library is imported when it is first used."""
     if name not in __all__:
         raise AttributeError(f"module 'dryfit' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"dryfit.training.{name}"), name)
+    module = importlib.import_module(f"dryfit.{_SAMPLING.get(name, f'training.{name}')}")
+    globals()[name] = getattr(module, name)
     return globals()[name]
 
 

@@ -1,6 +1,6 @@
 """What the turns that ran vouch for, which depends on the way that each took through the script."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable
 
 from dryfit.rehearsal import virtual_gpu
@@ -18,6 +18,7 @@ class Precedents:
         self._blocks: dict[Hashable, int] = {}
         self._lives: dict[Hashable, deque[tuple[int, range]]] = {}
         self._turns = 0
+        self._times_taken: Counter[Hashable] = Counter()
 
     def forget_shapes(self) -> None:
         self._any_way, self._by_way = Frontier(), {}
@@ -25,6 +26,7 @@ class Precedents:
     def add_turn(self, way: Hashable, births: range, *, is_plain: bool) -> None:
         """A turn that isn't plain had an evaluation or a failure in it."""
         self._turns += 1
+        self._times_taken[way] += way is not None
         self._lives.setdefault(way, deque(maxlen=GRACE_TURNS + 2)).append((self._turns, births))
         if is_plain and way is not None:
             self._blocks[way] = len(births)
@@ -40,11 +42,11 @@ class Precedents:
         return self._any_way.covers(shape)
 
     def ways_that_keep_memory(self) -> set[Hashable]:
-        """Beyond what every turn keeps. No ballast stands for that, so their turns must run."""
+        """Beyond what the usual way keeps. No ballast stands for that, so their turns must run."""
         card, kept = busiest_card(), {}
         for way, lives in self._lives.items():
             aged = [births for turn, births in lives if turn <= self._turns - GRACE_TURNS][-2:]
             sizes = (sum(size for _, size in virtual_gpu.blocks(card, it.start, it.stop)) for it in aged)
             kept[way] = min(sizes, default=None)
-        usual = min((size for size in kept.values() if size is not None), default=0)
+        usual = kept[self._times_taken.most_common(1)[0][0]] or 0
         return {way for way, size in kept.items() if size and size > 2 * usual + _KEPT_BYTES}
