@@ -109,8 +109,11 @@ def compare(name: str, peer: Contender, ours: Contender, rounds: int = 3) -> Non
     budget = peak_bytes(*theirs, 0)
     mine = with_optimizer(*ours({"max_rows": MICRO_BATCH} if "same pieces" in name else {"memory": budget}))
     first = seconds(mine[1], rounds + 1)
-    # They take turns on the same batches, so that the machine's mood is the same for both.
-    times = [(seconds(theirs[1], number), seconds(mine[1], number)) for number in range(1, rounds + 1)]
+    # They take turns on the same batches, and at going first, so that the machine's mood is the same.
+    times = []
+    for number in range(1, rounds + 1):
+        order = 1 if number % 2 else -1
+        times.append([seconds(step, number) for _, step in (theirs, mine)[::order]][::order])
     ratios = sorted(a / b for a, b in times)
     print(
         f"{name}: {statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
@@ -128,10 +131,10 @@ if __name__ == "__main__":
     compare(
         "backward, ragged, trimming peer", classification(False, False, True), classification(False, True)
     )
-    compare("backward, fixed shapes", classification(True, False), classification(True, True), rounds=11)
+    compare("backward, fixed shapes", classification(True, False), classification(True, True), rounds=21)
     compare(
         "backward, fixed shapes, same pieces",
         classification(True, False),
         classification(True, True),
-        rounds=11,
+        rounds=21,
     )

@@ -174,6 +174,7 @@ class Course:
         for ahead in range(self.turns_in_hand() + 1):
             if not all(self._precedents.cover(None if ahead else way, it) for it in self._shapes(ahead)):
                 return False
+        self._precedents.count(way)
         return not any(feed.entry(feed.delivered + beat).error for feed, beat in self._beats())
 
     def note_growth(self) -> None:

@@ -26,10 +26,14 @@ class Precedents:
     def add_turn(self, way: Hashable, births: range, *, is_plain: bool) -> None:
         """A turn that isn't plain had an evaluation or a failure in it."""
         self._turns += 1
-        self._times_taken[way] += way is not None
+        self.count(way)
         self._lives.setdefault(way, deque(maxlen=GRACE_TURNS + 2)).append((self._turns, births))
         if is_plain and way is not None:
             self._blocks[way] = len(births)
+
+    def count(self, way: Hashable) -> None:
+        """A turn has taken it, or would have."""
+        self._times_taken[way] += way is not None
 
     def add_shape(self, way: Hashable, shape: Shape) -> None:
         self._any_way.add(shape)
