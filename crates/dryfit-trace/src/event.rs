@@ -37,6 +37,12 @@ pub enum Event {
         device: u8,
         address: u64,
     },
+    /// What was asked for in the live block at this address. Only big blocks, and those that took a new
+    /// segment, are described.
+    Described {
+        address: u64,
+        tensor: Box<Tensor>,
+    },
     /// PyTorch's allocator is about to raise `OutOfMemoryError`.
     OutOfMemory {
         device: u8,
@@ -98,6 +104,15 @@ pub enum Event {
     Finished,
     /// The process is ending by itself.
     Exiting,
+}
+
+/// What a block was made for. A snapshot tells only the bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tensor {
+    pub bytes: u64,
+    pub shape: Vec<u64>,
+    /// As in `float32`.
+    pub dtype: String,
 }
 
 /// A place that allocates.

@@ -10,7 +10,7 @@ mod log;
 mod lookahead;
 mod machine;
 
-pub use event::{Category, Event, Note, Phase, Site};
+pub use event::{Category, Event, Note, Phase, Site, Tensor};
 pub use log::{Reader, Writer};
 pub use lookahead::{Plan, Probed, Probes, Reading, Skip, Suspect};
 pub use machine::{MAX_DEVICES, Machine, RUN_FOLDER_VARIABLE};

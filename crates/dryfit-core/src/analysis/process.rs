@@ -98,6 +98,7 @@ impl Process {
                 device.allocate(address, bytes, origin, step, phase);
             }
             Event::Freed { device, address } => self.device(device).free(address),
+            Event::Described { .. } => {}
             Event::Reserved { device, address, bytes } => {
                 self.device(device).segments.reserve(address, bytes)
             }

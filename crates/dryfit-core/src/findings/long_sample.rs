@@ -177,6 +177,7 @@ pub fn find(
         line: site.and_then(|site| site.line),
         samples: rows.iter().filter_map(|row| suspect.indices.get(*row).copied()).collect(),
         max_length: Some(max_length),
+        ..Finding::default()
     })
 }
 

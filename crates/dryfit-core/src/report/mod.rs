@@ -5,7 +5,7 @@ mod terminal;
 use dryfit_trace::Phase;
 use serde::Serialize;
 
-use crate::findings::Finding;
+use crate::findings::{Finding, Fix};
 
 pub use terminal::{Style, printable};
 
@@ -30,7 +30,7 @@ pub struct Report {
     pub oom: Option<OutOfMemory>,
     pub breakdown: Option<Breakdown>,
     pub findings: Vec<Finding>,
-    pub fixes: Vec<serde_json::Value>,
+    pub fixes: Vec<Fix>,
     pub coverage: Coverage,
     pub caveats: Vec<String>,
     #[serde(skip)]
