@@ -45,6 +45,10 @@ fn simplify(name: &str) -> String {
     ["nvidia", "geforce", "tesla", "rtx", "gib", "gb"].iter().fold(plain, |name, word| name.replace(word, ""))
 }
 
+pub fn all() -> &'static [Card] {
+    &CARDS
+}
+
 pub fn find(name: &str) -> Result<&'static Card, Error> {
     let name: String = name.chars().take(64).collect();
     let wanted = simplify(&name);

@@ -6,7 +6,7 @@
 
 #![forbid(unsafe_code)]
 
-mod analysis;
+pub mod analysis;
 pub mod batches;
 pub mod cards;
 mod error;
@@ -19,3 +19,4 @@ pub mod size;
 mod verdict;
 
 pub use error::Error;
+pub use verdict::breakdown;

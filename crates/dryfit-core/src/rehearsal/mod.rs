@@ -114,7 +114,8 @@ pub fn rehearse(
     }
     let replay = replay_failure(first, &gpu, &seen, watcher)?;
     let mut report = verdict::report(gpu, &seen, replay.as_ref(), request.strict);
-    if let Some(error) = derailment.filter(|_| report.reason.is_none() && !report.ran_to_its_end) {
+    if let Some(error) = derailment.filter(|_| report.reason.is_none() && report.ran_to_its_end != Some(true))
+    {
         report.caveats.insert(0, format!(
             "No steps were skipped, since the script failed when they were: {error}. It may fail so in a real run too."
         ));

@@ -59,16 +59,26 @@ impl Page {
     }
 }
 
-fn moment(step: u64, phase: Phase) -> String {
-    match phase {
+fn moment(step: Option<u64>, phase: Option<Phase>) -> Option<String> {
+    let Some(step) = step else {
+        return match phase? {
+            Phase::Setup => Some("set-up".into()),
+            Phase::Forward => Some("a forward pass".into()),
+            Phase::Backward => Some("a backward pass".into()),
+            Phase::Optimizer => Some("an optimizer update".into()),
+            Phase::Evaluation => Some("evaluation".into()),
+            Phase::Other => None,
+        };
+    };
+    Some(match phase? {
         Phase::Setup => "set-up, before step 1".into(),
         Phase::Forward => format!("step {step}'s forward pass"),
         Phase::Backward => format!("step {step}'s backward pass"),
         Phase::Optimizer => format!("step {step}'s optimizer update"),
-        Phase::Evaluation if step == 1 => "evaluation, before any step".into(),
+        Phase::Evaluation if step <= 1 => "evaluation, before any step".into(),
         Phase::Evaluation => format!("evaluation, after step {}", step - 1),
         Phase::Other => format!("step {step}, outside its passes"),
-    }
+    })
 }
 
 /// `file:line` and, if the file can still be read, the start of that line.
@@ -95,50 +105,57 @@ impl Report {
             self.write_failure(&mut page, oom);
         }
         self.write_peaks(&mut page);
+        for fact in &self.evidence {
+            page.labelled(&printable(&fact.label), &fact.text);
+        }
         for finding in &self.findings {
             page.line("");
             page.labelled("cause", &finding.message);
             page.labelled("advice", &finding.advice);
         }
-        if let Some(breakdown) = self.breakdown.as_ref().filter(|_| self.verdict != Verdict::Unknown) {
-            write_breakdown(&mut page, breakdown);
+        let is_telling = self.verdict != Verdict::Unknown || !self.source.is_rehearsal();
+        match self.breakdown.as_ref().filter(|_| is_telling) {
+            Some(breakdown) => write_breakdown(&mut page, self, breakdown),
+            None if !self.source.is_rehearsal() => page.line(""),
+            None => {}
         }
-        self.write_coverage(&mut page);
+        if self.source.is_rehearsal() {
+            self.write_coverage(&mut page);
+        }
         for caveat in &self.caveats {
             page.labelled("caveat", caveat);
         }
+        page.rows("next", self.next_command.clone());
         page.text
     }
 
     fn write_headline(&self, page: &mut Page) {
-        let gpu = &self.gpu;
-        let count = if gpu.count > 1 { format!("{} x ", gpu.count) } else { String::new() };
-        let card = format!("{count}{} ({})", gpu.name, show(gpu.capacity_bytes));
-        let (colour, headline) = match (self.verdict, self.tight == Some(true)) {
-            (Verdict::Fits, false) => ("1;32", format!("fits on {card}")),
-            (Verdict::Fits, true) => ("1;33", format!("fits on {card}, but it is tight")),
-            (Verdict::Oom, false) => ("1;31", format!("does not fit on {card}")),
-            (Verdict::Oom, true) => ("1;31", format!("does not fit on {card}, though it is close")),
-            (Verdict::Unknown, _) => ("1;33", format!("no verdict for {card}")),
+        let colour = match (self.verdict, self.tight == Some(true)) {
+            (Verdict::Fits, false) => "1;32",
+            (Verdict::Oom, _) => "1;31",
+            (Verdict::Fits, true) | (Verdict::Unknown, _) => "1;33",
         };
-        page.line(&page.paint(colour, &format!("dryfit: {headline}")));
+        page.line(&page.paint(colour, &format!("dryfit: {}", printable(&self.headline()))));
     }
 
     fn write_failure(&self, page: &mut Page, oom: &OutOfMemory) {
-        let device = if self.gpu.count > 1 {
-            format!(" on GPU {} (rank {})", oom.device, oom.rank)
-        } else {
-            String::new()
+        let device = match (oom.device, oom.rank) {
+            (Some(device), Some(rank)) if self.gpu.count != Some(1) => {
+                format!(" on GPU {device} (rank {rank})")
+            }
+            (Some(device), None) if self.gpu.count != Some(1) => format!(" on GPU {device}"),
+            _ => String::new(),
         };
         let request =
             oom.requested_bytes.map(|bytes| format!(", asking for {}", show(bytes))).unwrap_or_default();
         let about = if oom.extrapolated { "about " } else { "" };
-        page.labelled("fails in", &format!("{about}{}{device}{request}", moment(oom.step, oom.phase)));
-        if let (Some(file), Some(line)) = (&oom.file, oom.line) {
-            page.rows("at", [quoted_place(file, line)]);
+        if let Some(moment) = moment(oom.step, oom.phase) {
+            page.labelled("fails in", &format!("{about}{moment}{device}{request}"));
         }
-        if let Some(needed) = self.needed_bytes {
-            let usable = self.gpu.usable_bytes();
+        if let (Some(file), Some(line)) = (&oom.file, oom.line) {
+            page.rows("at", [self.quoted_place(file, line)]);
+        }
+        if let (Some(needed), Some(usable)) = (self.needed_bytes, self.gpu.usable_bytes()) {
             let remark = if needed <= usable {
                 ", but gaps between blocks, a limit or another process took the rest"
             } else {
@@ -151,16 +168,24 @@ impl Report {
         }
     }
 
+    /// A message or a snapshot may come from another machine, where the same path held other code.
+    fn quoted_place(&self, file: &str, line: u32) -> String {
+        if self.ran_to_its_end.is_some() { quoted_place(file, line) } else { place(file, line) }
+    }
+
     fn write_peaks(&self, page: &mut Page) {
         let (Some(allocated), Some(reserved)) = (self.peak_allocated_bytes, self.peak_reserved_bytes) else {
             return;
         };
-        let when = match (self.verdict, &self.breakdown) {
-            (Verdict::Fits, Some(breakdown)) => format!(", in {}", moment(breakdown.step, breakdown.phase)),
-            (Verdict::Oom, _) => ", before it failed".into(),
-            _ => ", so far".into(),
+        let moment = self.breakdown.as_ref().and_then(|breakdown| moment(breakdown.step, breakdown.phase));
+        let when = match self.verdict {
+            Verdict::Oom => ", before it failed".into(),
+            Verdict::Unknown if self.source.is_rehearsal() => ", so far".into(),
+            _ => moment.map(|moment| format!(", in {moment}")).unwrap_or_default(),
         };
-        page.labelled("peak", &format!("{} allocated, {} reserved{when}", show(allocated), show(reserved)));
+        let bound = if self.peak_is_lower_bound == Some(true) { "at least " } else { "" };
+        let (allocated, reserved) = (show(allocated), show(reserved));
+        page.labelled("peak", &format!("{bound}{allocated} allocated, {reserved} reserved{when}"));
         if self.devices.len() > 1 {
             let peaks = self
                 .devices
@@ -177,13 +202,14 @@ impl Report {
 
     fn write_coverage(&self, page: &mut Page) {
         let coverage = &self.coverage;
-        let mut steps = counted(coverage.steps_run, "optimizer step", "optimizer steps");
+        let mut steps = counted(coverage.steps_run.unwrap_or(0), "optimizer step", "optimizer steps");
         if coverage.steps_skipped > 0 {
             steps += &format!(" run and {} skipped", grouped(coverage.steps_skipped));
         }
-        let batches = counted(coverage.batches_seen, "batch", "batches");
+        let batches = counted(coverage.batches_seen.unwrap_or(0), "batch", "batches");
         let extent = match (coverage.complete, self.verdict) {
-            (true, _) if self.ran_to_its_end => ", to the script's end",
+            (true, _) if self.ran_to_its_end == Some(true) => ", to the script's end",
+            (true, _) if self.ran_to_its_end.is_none() => ", the whole script or a whole epoch",
             (true, _) => ", a whole epoch with any evaluation",
             (false, Verdict::Fits) if coverage.unseen.is_empty() => {
                 "; not what follows, such as longer batches or evaluation (--all runs it)"
@@ -197,7 +223,7 @@ impl Report {
     }
 }
 
-fn write_breakdown(page: &mut Page, breakdown: &Breakdown) {
+fn write_breakdown(page: &mut Page, report: &Report, breakdown: &Breakdown) {
     let parts = &breakdown.parts;
     let mut parts = [
         ("parameters", parts.parameters, "34"),
@@ -229,7 +255,7 @@ fn write_breakdown(page: &mut Page, breakdown: &Breakdown) {
     let lines = breakdown.lines.iter().filter(|line| matters(line.bytes)).take(SHOWN_HOLDERS);
     page.rows(
         "by line",
-        lines.map(|line| format!("{:>10}  {}", show(line.bytes), quoted_place(&line.file, line.line))),
+        lines.map(|line| format!("{:>10}  {}", show(line.bytes), report.quoted_place(&line.file, line.line))),
     );
     page.line("");
 }

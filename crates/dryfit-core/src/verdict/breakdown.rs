@@ -46,8 +46,8 @@ pub fn of(process: &Process, device: &Device, basis: Basis) -> Breakdown {
     Breakdown {
         basis,
         total_bytes: device.peak.allocated,
-        step: device.peak.step,
-        phase: device.peak.phase,
+        step: Some(device.peak.step),
+        phase: Some(device.peak.phase),
         parts,
         modules: largest(modules).map(|(name, bytes)| ModuleShare { name, bytes }).collect(),
         lines: largest(lines)

@@ -28,7 +28,7 @@ pub fn of(seen: &Observation, judgement: &Judgement, report: &Report) -> Vec<Str
         }
         _ => caveats.extend(seen.processes.iter().find_map(survived_failures)),
     }
-    if let Some(headroom) = report.headroom_bytes.filter(|_| !report.ran_to_its_end) {
+    if let Some(headroom) = report.headroom_bytes.filter(|_| report.ran_to_its_end != Some(true)) {
         caveats.extend(seen.processes.iter().find_map(|process| leak(process, headroom)));
     }
     caveats.extend(coverage::close_call(seen, report));
@@ -39,7 +39,7 @@ pub fn of(seen: &Observation, judgement: &Judgement, report: &Report) -> Vec<Str
         ));
     }
     let never_stepped =
-        seen.most(|process| process.has_optimizer.into()) > 0 && report.coverage.steps_run == 0;
+        seen.most(|process| process.has_optimizer.into()) > 0 && report.coverage.steps_run == Some(0);
     if never_stepped && matches!(judgement, Judgement::Fits) {
         caveats.push("The optimizer never stepped, so its state is not counted.".into());
     }

@@ -26,9 +26,9 @@ pub fn of(seen: &Observation, judgement: &Judgement) -> Coverage {
         }
     }
     Coverage {
-        steps_run: seen.most(|process| process.steps - process.skips.steps),
+        steps_run: Some(seen.most(|process| process.steps - process.skips.steps)),
         steps_skipped: seen.most(|process| process.skips.steps),
-        batches_seen: seen.most(batches),
+        batches_seen: Some(seen.most(batches)),
         complete: seen.is_complete() && !matches!(judgement, Judgement::OutOfMemory(..)),
         unseen,
     }
@@ -36,7 +36,7 @@ pub fn of(seen: &Observation, judgement: &Judgement) -> Coverage {
 
 /// Skipped batches would have left the allocator's cache in another state.
 pub fn close_call(seen: &Observation, report: &Report) -> Option<String> {
-    let usable = report.gpu.usable_bytes();
+    let usable = report.gpu.usable_bytes()?;
     let margin = report.headroom_bytes.or(report.needed_bytes.map(|needed| needed.saturating_sub(usable)))?;
     let has_skipped = seen.processes.iter().any(|process| !process.skips.all.is_empty());
     (has_skipped && (margin < usable / 10 || report.tight == Some(true))).then(|| {

@@ -1,6 +1,6 @@
 //! Turns what a rehearsal saw into a report.
 
-mod breakdown;
+pub mod breakdown;
 mod caveats;
 mod coverage;
 mod judgement;
@@ -107,50 +107,46 @@ pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict
     let judgement = judge(seen, strict);
     let fullest = seen.fullest();
     let mut report = Report {
-        schema: report::SCHEMA,
-        kind: "report",
-        verdict: Verdict::Unknown,
-        reason: None,
+        gpu: (&gpu).into(),
         devices: (0..gpu.count).map(|index| device_peaks(seen, index)).collect(),
         peak_allocated_bytes: fullest.map(|(_, device)| device.peak.allocated),
         peak_reserved_bytes: fullest.map(|(_, device)| device.peak_reserved),
-        headroom_bytes: None,
-        tight: None,
-        needed_bytes: None,
-        host_peak_bytes: None,
-        oom: None,
         breakdown: fullest.map(|(process, device)| breakdown::of(process, device, Basis::Peak)),
-        findings: Vec::new(),
-        fixes: Vec::new(),
         coverage: coverage::of(seen, &judgement),
-        caveats: Vec::new(),
-        blame: report::Blame::Script,
-        ran_to_its_end: seen.end == End::Exited(0),
-        gpu,
+        ran_to_its_end: Some(seen.end == End::Exited(0)),
+        ..Report::new(report::Source::Rehearsal)
     };
     match &judgement {
         Judgement::Fits => {
             let pinned = seen.devices().map(|(_, device)| device.peak_pinned).max().unwrap_or(0);
-            let headroom = report.gpu.usable_bytes().saturating_sub(pinned);
+            let headroom = gpu.usable_bytes().saturating_sub(pinned);
             report.verdict = Verdict::Fits;
             report.headroom_bytes = Some(headroom);
-            report.tight = Some(headroom < error_bytes(&report.gpu));
+            report.tight = Some(headroom < error_bytes(&gpu));
         }
-        Judgement::OutOfMemory(process, failure) => describe_failure(&mut report, process, failure, replay),
+        Judgement::OutOfMemory(process, failure) => {
+            describe_failure(&mut report, &gpu, process, failure, replay)
+        }
         Judgement::Unknown(blame, reason) => (report.blame, report.reason) = (*blame, Some(reason.clone())),
     }
     report.caveats = caveats::of(seen, &judgement, &report);
     report
 }
 
-fn describe_failure(report: &mut Report, process: &Process, failure: &Failure, replay: Option<&Observation>) {
+fn describe_failure(
+    report: &mut Report,
+    gpu: &Gpu,
+    process: &Process,
+    failure: &Failure,
+    replay: Option<&Observation>,
+) {
     let site = process.site(failure.site);
     report.verdict = Verdict::Oom;
     report.oom = Some(OutOfMemory {
-        step: failure.step,
-        phase: failure.phase,
-        rank: process.rank.unwrap_or(0),
-        device: failure.device,
+        step: Some(failure.step),
+        phase: Some(failure.phase),
+        rank: Some(process.rank.unwrap_or(0)),
+        device: Some(failure.device),
         requested_bytes: failure.requested,
         file: site.and_then(|site| site.file.clone()),
         line: site.and_then(|site| site.line),
@@ -158,11 +154,11 @@ fn describe_failure(report: &mut Report, process: &Process, failure: &Failure, r
     });
     let measured = replay.and_then(|replay| replay.needed(process, failure));
     let (replayed, needed) = measured.map(|(replayed, device)| (replayed, device.peak.allocated)).unzip();
-    report.findings.extend(long_sample::find(&report.gpu, process, failure, replayed, needed));
+    report.findings.extend(long_sample::find(gpu, process, failure, replayed, needed));
     if let Some((replayed, device)) = measured.filter(|_| failure.leak.is_none()) {
-        let error = error_bytes(&report.gpu);
+        let error = error_bytes(gpu);
         report.needed_bytes = Some(device.peak.allocated);
-        report.tight = Some(device.peak_pinned.abs_diff(report.gpu.usable_bytes()) < error);
+        report.tight = Some(device.peak_pinned.abs_diff(gpu.usable_bytes()) < error);
         report.breakdown = Some(breakdown::of(replayed, device, Basis::Needed));
     }
 }
