@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Probed, Reading, Skip, Suspect};
+use crate::{Holder, Padded, Probed, Reading, Skip, Suspect};
 
 /// One thing that happened in a rehearsed process.
 ///
@@ -76,6 +76,9 @@ pub enum Event {
     LoaderFailed,
     /// Training has gone on after a whole epoch and an evaluation.
     EpochEvaluated,
+    Padded(Padded),
+    /// An outermost module that has weights is being called. The number tells it from others.
+    Called(u64),
     /// An outermost module call returned.
     ForwardEnded,
     BackwardEnded,
@@ -91,6 +94,12 @@ pub enum Event {
     /// Completes the latest `OutOfMemory`.
     Suspect(Box<Suspect>),
     Probed(Probed),
+    /// Python's garbage collector has begun, or ended, a collection.
+    Collecting(bool),
+    /// The variables that hold tensors now. With only garbage in it, it adds to the census before.
+    Census(Vec<Holder>),
+    /// The remedy that is being tried has taken effect, as told in these words.
+    Remedied(String),
     Note {
         note: Note,
         site: Option<u32>,
@@ -124,6 +133,16 @@ pub struct Site {
     /// The innermost running module, as a dotted path from the outermost one.
     pub module: Option<String>,
     pub operator: Option<String>,
+    /// Whether autograd was recording the operator.
+    pub is_recorded: bool,
+}
+
+impl Site {
+    /// Whether the operator is one of these, in or out of place, and with or without its namespace.
+    pub fn runs(&self, operators: &[&str]) -> bool {
+        let name = self.operator.as_deref().unwrap_or_default();
+        operators.contains(&name.strip_prefix("aten::").unwrap_or(name).trim_end_matches('_'))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,8 +4,9 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use dryfit_trace::{Category, Phase};
+use dryfit_trace::{Category, Phase, Tensor};
 
+use super::Moment;
 use super::segments::Segments;
 
 /// Where and when some blocks were made. It is learnt only after their operator has ended.
@@ -21,17 +22,47 @@ pub type PendingOrigin = Rc<OnceCell<Origin>>;
 struct Block {
     bytes: u64,
     /// How many blocks came before it.
-    born: u64,
+    ordinal: u64,
+    born: Moment,
     origin: PendingOrigin,
     label: Option<Category>,
+    tensor: Option<Rc<Tensor>>,
+    is_ballast: bool,
 }
 
-/// A block that was alive at the peak.
-#[derive(Clone, Copy, Debug, PartialEq)]
+impl Block {
+    fn holding(&self, died: Option<Moment>) -> Holding {
+        let origin = self.origin.get();
+        Holding {
+            bytes: self.bytes,
+            category: self.label.or(origin.map(|origin| origin.category)).unwrap_or(Category::Other),
+            site: origin.map(|origin| origin.site),
+            tensor: self.tensor.clone(),
+            born: self.born,
+            died,
+            is_ballast: self.is_ballast,
+        }
+    }
+}
+
+/// A block that was alive at some moment, such as the peak.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Holding {
     pub bytes: u64,
     pub category: Category,
     pub site: Option<u32>,
+    pub tensor: Option<Rc<Tensor>>,
+    pub born: Moment,
+    pub died: Option<Moment>,
+    /// Whether it stands for what skipped turns would have kept.
+    pub is_ballast: bool,
+}
+
+impl Holding {
+    /// Whether it is the script's own, and no weight, gradient or optimizer state.
+    pub fn is_loose(&self) -> bool {
+        self.category > Category::Optimizer && !self.is_ballast
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,6 +80,8 @@ pub struct Device {
     pub peak: Peak,
     /// The allocated peak when the latest step ended.
     pub finished_peak: u64,
+    /// The allocated peak of forward passes alone, which rises evenly with the batch.
+    pub forward_peak: u64,
     pub peak_reserved: u64,
     /// The most memory that could not have been given back, with other processes' share.
     pub peak_pinned: u64,
@@ -58,19 +91,31 @@ pub struct Device {
     live: BTreeMap<u64, Block>,
     /// The peak's blocks that have been freed since. The rest of them are in `live`, where they
     /// can still get a label: a gradient is only known for one once backward has ended.
-    freed_since_peak: Vec<Block>,
+    freed_since_peak: Vec<Holding>,
     births: u64,
 }
 
 impl Device {
-    pub fn allocate(&mut self, address: u64, bytes: u64, origin: PendingOrigin, step: u64, phase: Phase) {
-        self.live.insert(address, Block { bytes, born: self.births, origin, label: None });
+    pub fn allocate(
+        &mut self,
+        address: u64,
+        bytes: u64,
+        origin: PendingOrigin,
+        now: Moment,
+        is_ballast: bool,
+    ) {
+        let (ordinal, born) = (self.births, now);
+        self.live
+            .insert(address, Block { bytes, ordinal, born, origin, label: None, tensor: None, is_ballast });
         self.births += 1;
         self.allocated += bytes;
         self.segments.count_block(address, bytes, 1);
         self.peak_pinned = self.peak_pinned.max(self.segments.pinned_bytes() + self.shared);
         if self.allocated > self.peak.allocated {
-            self.restart_peak(step, phase);
+            self.restart_peak(now.step, now.phase);
+        }
+        if matches!(now.phase, Phase::Forward | Phase::Evaluation) {
+            self.forward_peak = self.forward_peak.max(self.allocated);
         }
     }
 
@@ -80,17 +125,36 @@ impl Device {
         self.freed_since_peak.clear();
     }
 
-    pub fn free(&mut self, address: u64) {
-        let Some(mut block) = self.live.remove(&address) else { return };
+    pub fn free(&mut self, address: u64, now: Moment) -> Option<Holding> {
+        let mut block = self.live.remove(&address)?;
         self.allocated -= block.bytes;
         self.segments.count_block(address, block.bytes, -1);
-        if block.born < self.peak.births {
-            if block.origin.get().is_none() {
-                // It didn't outlive the operator that made it.
-                block.label.get_or_insert(Category::Temporaries);
-            }
-            self.freed_since_peak.push(block);
+        if block.origin.get().is_none() {
+            // It didn't outlive the operator that made it.
+            block.label.get_or_insert(Category::Temporaries);
         }
+        let freed = block.holding(Some(now));
+        if block.ordinal < self.peak.births {
+            self.freed_since_peak.push(freed.clone());
+        }
+        Some(freed)
+    }
+
+    /// Returns the block's site, if it is on this card and has no description yet.
+    pub fn describe(&mut self, address: u64, tensor: &Rc<Tensor>) -> Option<u32> {
+        let block = self.live.get_mut(&address).filter(|block| block.tensor.is_none())?;
+        block.tensor = Some(tensor.clone());
+        block.origin.get().map(|origin| origin.site)
+    }
+
+    /// The live block that contains an address, and its start.
+    pub fn holding_at(&self, address: u64) -> Option<(u64, Holding)> {
+        let (start, block) = self.live.range(..=address).next_back()?;
+        (address - start < block.bytes).then(|| (*start, block.holding(None)))
+    }
+
+    pub fn holdings_now(&self) -> impl Iterator<Item = Holding> {
+        self.live.values().map(|block| block.holding(None))
     }
 
     pub fn label(&mut self, address: u64, category: Category) {
@@ -101,12 +165,8 @@ impl Device {
     }
 
     pub fn holdings_at_peak(&self) -> impl Iterator<Item = Holding> {
-        let still_live = self.live.values().filter(|block| block.born < self.peak.births);
-        still_live.chain(&self.freed_since_peak).map(|block| {
-            let origin = block.origin.get();
-            let category = block.label.or(origin.map(|origin| origin.category)).unwrap_or(Category::Other);
-            Holding { bytes: block.bytes, category, site: origin.map(|origin| origin.site) }
-        })
+        let still_live = self.live.values().filter(|block| block.ordinal < self.peak.births);
+        still_live.map(|block| block.holding(None)).chain(self.freed_since_peak.iter().cloned())
     }
 }
 
@@ -126,10 +186,10 @@ mod tests {
             let (mut live, mut at_peak) = (BTreeMap::new(), Vec::new());
             for (slot, bytes) in toggles {
                 if live.remove(&slot).is_some() {
-                    device.free(slot * 1000);
+                    device.free(slot * 1000, Moment::default());
                 } else {
                     live.insert(slot, bytes);
-                    device.allocate(slot * 1000, bytes, PendingOrigin::default(), 1, Phase::Forward);
+                    device.allocate(slot * 1000, bytes, PendingOrigin::default(), Moment::default(), false);
                 }
                 if live.values().sum::<u64>() > at_peak.iter().sum() {
                     at_peak = live.values().copied().collect();

@@ -1,8 +1,10 @@
 //! A process's `OutOfMemoryError`s, and whether it got over them.
 
-use dryfit_trace::{Phase, Suspect};
+use std::rc::Rc;
 
-use super::Leak;
+use dryfit_trace::{Padded, Phase, Suspect};
+
+use super::{Holding, Leak};
 
 /// A script that has failed this often in a row is skipping every batch, not searching for a size.
 const HOPELESS_RUN: u32 = 100;
@@ -15,11 +17,17 @@ pub struct Failure {
     pub ordinal: u32,
     pub step: u64,
     pub phase: Phase,
+    pub turn: u32,
     pub device: u8,
     pub requested: Option<u64>,
     pub allocated: u64,
     /// Free, but in segments that couldn't be given back, or held by other processes.
     pub stranded: u64,
+    /// Of that, the other processes' part.
+    pub shared: u64,
+    /// The card's blocks.
+    pub alive: Rc<[Holding]>,
+    pub batch: Option<Padded>,
     /// The allocated peak of the steps that were finished.
     pub earlier_peak: u64,
     /// The growth that filled the card, if that is what happened.
@@ -47,10 +55,11 @@ impl Failures {
         self.backward_since_last = false;
     }
 
-    /// Completes the latest failure. One in a model outranks an earlier probe.
-    pub fn blame(&mut self, site: u32, phase: Phase, in_model: bool) {
+    /// Replaces the latest failure with a fuller account of it. One in a model outranks an earlier probe.
+    pub fn complete(&mut self, failure: Failure) {
         let Some(last) = &mut self.last else { return };
-        (last.site, last.phase, last.in_model) = (Some(site), phase, in_model);
+        let in_model = failure.in_model;
+        *last = Failure { ordinal: last.ordinal, ..failure };
         if self
             .outstanding
             .as_ref()

@@ -2,12 +2,15 @@
 
 mod device;
 mod failures;
-mod growth;
+mod keeping;
+mod padding;
 mod process;
 mod segments;
 mod skips;
+mod turns;
 
 pub use device::{Device, Holding};
 pub use failures::Failure;
-pub use growth::Leak;
+pub use keeping::{Leak, Unit, Variable};
 pub use process::Process;
+pub use turns::Moment;

@@ -1,13 +1,16 @@
 //! All that one process did.
 
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
-use dryfit_trace::{Category, Event, Note, Phase, Probed, Site, Skip};
+use dryfit_trace::{Category, Event, Holder, Note, Phase, Probed, Site, Skip, Tensor};
 
 use super::device::{Device, Origin, PendingOrigin};
 use super::failures::{Failure, Failures};
-use super::growth::{Growth, Leak};
+use super::keeping::{Keeping, Leak, Variable};
+use super::padding::Padding;
 use super::skips::Skips;
+use super::turns::{Moment, Turns};
 
 pub struct Crash {
     pub error: String,
@@ -42,8 +45,11 @@ pub struct Process {
     pub crash: Option<Crash>,
     pub finished: bool,
     pub exited: bool,
-    step_growth: Growth,
-    evaluation_growth: Growth,
+    pub turns: Turns,
+    pub keeping: Keeping,
+    pub padding: Padding,
+    /// What the remedy that is being tried has changed.
+    pub remedied: Vec<String>,
     /// If set, peaks are those of this step alone.
     only_step: Option<u64>,
     pending: HashMap<u32, PendingOrigin>,
@@ -62,30 +68,24 @@ impl Process {
         self.devices.entry(index).or_default()
     }
 
-    /// Without the ballast of skipped steps.
-    fn allocated_by_the_script(&self) -> u64 {
-        self.devices
-            .values()
-            .map(|device| device.allocated)
-            .sum::<u64>()
-            .saturating_sub(self.skips.carried_bytes)
+    pub fn now(&self) -> Moment {
+        Moment {
+            step: self.steps + 1,
+            phase: self.phase,
+            turn: self.turns.count,
+            forwards: self.forward_passes as u32,
+            backwards: self.turns.backwards,
+        }
     }
 
-    /// Memory that is rising now, in evaluation and then in training.
-    pub fn leaks(&self) -> impl Iterator<Item = Leak> {
-        let loops = [
-            (&self.evaluation_growth, self.forward_passes, "evaluation batch", false),
-            (&self.step_growth, self.steps, "step", true),
-        ];
-        loops.into_iter().filter_map(|(growth, count, unit, trains)| {
-            let carried = self.skips.carried_rate().filter(|(_, in_steps)| *in_steps == trains);
-            let bytes_each = carried.map(|(rate, _)| rate).or(growth.rate())?;
-            Some(Leak { bytes_each, unit, total_bytes: bytes_each.saturating_mul(count) })
-        })
+    /// Memory that is growing now, on the card where it grows fastest.
+    pub fn leak(&self) -> Option<Leak> {
+        let on = |device: &Device| self.keeping.leak(&device.holdings_now().collect::<Vec<_>>(), self.now());
+        self.devices.values().filter_map(on).max_by_key(|leak| leak.bytes_each)
     }
 
     pub fn receive(&mut self, event: Event) {
-        let (step, phase) = (self.steps + 1, self.phase);
+        let now @ Moment { step, phase, .. } = self.now();
         let is_past_the_step = self.only_step.is_some_and(|only| step > only);
         match event {
             Event::Allocated { .. } if is_past_the_step => {}
@@ -93,12 +93,17 @@ impl Process {
                 self.allocations += 1;
                 self.computed_on_gpu |= !matches!(phase, Phase::Setup | Phase::Other);
                 let origin = self.pending.entry(thread).or_default().clone();
+                let is_ballast = self.skips.takes_as_ballast(bytes);
                 let device = self.device(device);
                 device.peak_reserved = device.peak_reserved.max(reserved);
-                device.allocate(address, bytes, origin, step, phase);
+                device.allocate(address, bytes, origin, now, is_ballast);
             }
-            Event::Freed { device, address } => self.device(device).free(address),
-            Event::Described { .. } => {}
+            Event::Freed { device, address } => {
+                if let Some(block) = self.device(device).free(address, now) {
+                    self.keeping.freed(&block, now);
+                }
+            }
+            Event::Described { address, tensor } => self.describe(address, tensor.into()),
             Event::Reserved { device, address, bytes } => {
                 self.device(device).segments.reserve(address, bytes)
             }
@@ -112,24 +117,15 @@ impl Process {
                 }
             }
             Event::OutOfMemory { device, requested } => {
-                let card = self.device(device);
-                let (allocated, earlier_peak) = (card.allocated, card.finished_peak);
-                let stranded = (card.segments.pinned_bytes() + card.shared).saturating_sub(allocated);
-                // A list of losses grows too, but is not why a long batch fails.
-                let leak = self.leaks().find(|leak| leak.total_bytes >= (allocated + requested) / 10);
-                self.failures.add(Failure {
-                    step,
-                    phase,
-                    device,
-                    requested: Some(requested),
-                    allocated,
-                    stranded,
-                    earlier_peak,
-                    leak,
-                    ..Failure::default()
-                });
+                let failure = self.failure(device, Some(requested));
+                self.failures.add(failure);
             }
-            Event::Blamed { site, in_model } => self.failures.blame(site, phase, in_model),
+            // By now the hooks have labelled what they could find.
+            Event::Blamed { site, in_model } => {
+                let Some(&Failure { device, requested, .. }) = self.failures.last.as_ref() else { return };
+                let failure = Failure { site: Some(site), in_model, ..self.failure(device, requested) };
+                self.failures.complete(failure);
+            }
             Event::Crashed { error, out_of_memory } => {
                 if out_of_memory && self.failures.outstanding().is_none() {
                     // PyTorch turns down an absurd size without asking its allocator.
@@ -146,9 +142,21 @@ impl Process {
             Event::ForwardEnded => self.end_forward(),
             Event::BackwardEnded => {
                 self.backward_passes += 1;
+                self.turns.end();
                 self.failures.backward_ended(self.has_optimizer);
             }
-            Event::Phase(phase) => self.phase = phase,
+            Event::Called(model) => {
+                let may_train = self.has_optimizer || self.backward_passes > 0;
+                self.turns.call(model, may_train && phase != Phase::Evaluation);
+            }
+            Event::Padded(matrix) => self.padding.add(matrix),
+            Event::Collecting(is_collecting) => self.keeping.is_collecting = is_collecting,
+            Event::Census(holders) => self.take_census(holders),
+            Event::Remedied(change) => self.remedied.push(change),
+            Event::Phase(phase) => {
+                self.turns.backwards = self.turns.backwards.wrapping_add((phase == Phase::Backward).into());
+                self.phase = phase;
+            }
             Event::EpochEvaluated => self.has_seen_an_epoch = true,
             Event::Batch => (self.batches, self.loader_has_failed) = (self.batches + 1, false),
             Event::LoaderFailed => self.loader_has_failed = true,
@@ -158,6 +166,63 @@ impl Process {
             Event::Note { note, site } => self.notes.push((note, site)),
             Event::Finished => self.finished = true,
             Event::Exiting => self.exited = true,
+        }
+        if self.turns.count != now.turn {
+            self.padding.end_turn();
+        }
+    }
+
+    fn failure(&mut self, device: u8, requested: Option<u64>) -> Failure {
+        let now @ Moment { step, phase, turn, .. } = self.now();
+        let card = self.devices.entry(device).or_default();
+        let (allocated, shared, earlier_peak) = (card.allocated, card.shared, card.finished_peak);
+        let stranded = (card.segments.pinned_bytes() + shared).saturating_sub(allocated);
+        let alive: Rc<[_]> = card.holdings_now().collect();
+        // A list of losses grows too, but is not why a long batch fails.
+        let least = allocated.saturating_add(requested.unwrap_or(0)) / 10;
+        let leak = self.keeping.leak(&alive, now).filter(|leak| leak.total_bytes >= least);
+        let batch = self.padding.batch();
+        Failure {
+            step,
+            phase,
+            turn,
+            device,
+            requested,
+            allocated,
+            stranded,
+            shared,
+            alive,
+            batch,
+            earlier_peak,
+            leak,
+            ..Failure::default()
+        }
+    }
+
+    fn describe(&mut self, address: u64, tensor: Rc<Tensor>) {
+        let site = self.devices.values_mut().find_map(|device| device.describe(address, &tensor));
+        if self.site(site).is_some_and(|site| site.runs(&["cat"])) {
+            self.keeping.concatenated(site, tensor.bytes, self.now());
+        }
+    }
+
+    fn take_census(&mut self, holders: Vec<Holder>) {
+        if holders.is_empty() || holders.iter().any(|holder| !holder.is_garbage) {
+            self.keeping.variables.clear();
+        }
+        for Holder { variable: name, addresses, shown_bytes, graph_nodes, is_garbage } in holders {
+            let find = |address: &u64| self.devices.values().find_map(|device| device.holding_at(*address));
+            let blocks: BTreeMap<_, _> = addresses.iter().filter_map(find).collect();
+            let blocks = blocks.into_values().filter(|block| block.is_loose()).collect();
+            let tensors = addresses.len() as u64;
+            self.keeping.variables.push(Variable {
+                name,
+                tensors,
+                shown_bytes,
+                graph_nodes,
+                is_garbage,
+                blocks,
+            });
         }
     }
 
@@ -179,8 +244,7 @@ impl Process {
         self.steps += 1;
         self.failures.step_ended();
         self.devices.values_mut().for_each(|device| device.finished_peak = device.peak.allocated);
-        self.step_growth.mark(self.allocated_by_the_script());
-        self.evaluation_growth = Growth::default();
+        self.turns.end_step();
         self.begin_step();
     }
 
@@ -195,6 +259,7 @@ impl Process {
 
     fn begin_step(&mut self) {
         if self.only_step == Some(self.steps + 1) {
+            self.turns.most_calls = 0;
             self.devices.values_mut().for_each(|device| device.restart_peak(self.steps + 1, Phase::Other));
         }
     }
@@ -202,9 +267,6 @@ impl Process {
     fn end_forward(&mut self) {
         self.forward_passes += 1;
         self.failures.forward_ended(!self.has_optimizer && self.backward_passes == 0);
-        if self.phase == Phase::Evaluation {
-            self.evaluation_growth.mark(self.allocated_by_the_script());
-        }
     }
 
     /// The card that this process filled most.

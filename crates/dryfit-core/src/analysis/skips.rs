@@ -2,6 +2,9 @@
 
 use dryfit_trace::{Reading, Skip};
 
+/// As in `lookahead/growth.py`.
+const BALLAST_BLOCK: u64 = 64 << 20;
+
 #[derive(Default)]
 pub struct Skips {
     pub all: Vec<Skip>,
@@ -9,6 +12,8 @@ pub struct Skips {
     pub batches_read: u64,
     pub batches_unread: u64,
     pub carried_bytes: u64,
+    /// Of that, what has yet to be allocated.
+    ballast_due: u64,
     /// Whether the script's counters have been tampered with.
     pub have_begun: bool,
     /// The skip that is under way.
@@ -28,13 +33,16 @@ impl Skips {
         self.batches_read += skip.batches_read;
         self.batches_unread += skip.batches_unread;
         self.carried_bytes += skip.carried_bytes;
+        self.ballast_due = skip.carried_bytes;
         self.all.push(skip);
         self.reading = None;
     }
 
-    /// The bytes per turn that the latest skip carried, and whether those turns were steps.
-    pub fn carried_rate(&self) -> Option<(u64, bool)> {
-        let last = self.all.last().filter(|skip| skip.carried_bytes > 0)?;
-        Some((last.carried_bytes / last.turns.max(1), last.steps > 0))
+    /// Whether a new block is ballast, which is the first thing to be allocated after a skip.
+    pub fn takes_as_ballast(&mut self, bytes: u64) -> bool {
+        let is_due = self.ballast_due > 0;
+        // Ballast comes in whole blocks and one remainder, each of which the allocator may round up.
+        self.ballast_due = self.ballast_due.saturating_sub(bytes.min(BALLAST_BLOCK));
+        is_due
     }
 }

@@ -25,7 +25,7 @@ fn largest<K>(totals: BTreeMap<K, u64>) -> impl Iterator<Item = (K, u64)> {
 pub fn of(process: &Process, device: &Device, basis: Basis) -> Breakdown {
     let mut parts = Parts::default();
     let (mut modules, mut lines) = (BTreeMap::new(), BTreeMap::new());
-    for Holding { bytes, category, site } in device.holdings_at_peak() {
+    for Holding { bytes, category, site, .. } in device.holdings_at_peak() {
         *match category {
             Category::Parameters => &mut parts.parameters,
             Category::Gradients => &mut parts.gradients,

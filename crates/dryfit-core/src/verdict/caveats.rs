@@ -13,7 +13,7 @@ pub fn of(seen: &Observation, judgement: &Judgement, report: &Report) -> Vec<Str
     let mut caveats = Vec::new();
     match judgement {
         Judgement::OutOfMemory(_, failure) => {
-            if let Some(leak) = failure.leak {
+            if let Some(leak) = &failure.leak {
                 caveats.push(format!(
                     "Memory grew by {} per {}, so what it needs depends on how many follow.",
                     show(leak.bytes_each),
@@ -71,7 +71,7 @@ fn survived_failures(process: &Process) -> Option<String> {
 }
 
 fn leak(process: &Process, headroom: u64) -> Option<String> {
-    let leak = process.leaks().max_by_key(|leak| leak.bytes_each)?;
+    let leak = process.leak()?;
     Some(format!(
         "Memory grew by {} with each {}. If that goes on, the card is full after about {} more.",
         show(leak.bytes_each),

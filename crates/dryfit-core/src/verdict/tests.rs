@@ -21,7 +21,7 @@ fn training(bytes: u64) -> Vec<Event> {
         file: Some("a\x1b[2J.py".into()),
         line: Some(7),
         module: Some("Net.3.fc".into()),
-        operator: None,
+        ..Site::default()
     };
     let start = vec![
         Event::Watching { rank: 0 },

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dryfit_trace::{Event, MAX_DEVICES};
 
-use super::{ages, attribution};
+use super::{ages, attribution, description};
 use crate::boundary::exports::guarded;
 use crate::boundary::linker;
 use crate::gpu::knowledge::Level;
@@ -32,9 +32,17 @@ impl Device {
     }
 }
 
+/// The largest block of PyTorch's small pool.
+const SMALL_BLOCK: usize = 1 << 20;
+
 static PEAKS: [[AtomicUsize; 2]; MAX_DEVICES] = [const { [const { AtomicUsize::new(0) }; 2] }; MAX_DEVICES];
 
 fn on_allocated(device: u8, address: usize, bytes: usize, totals: [usize; 2]) {
+    static RESERVED: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; MAX_DEVICES];
+    let took_a_segment = RESERVED[usize::from(device)].swap(totals[1], Ordering::Relaxed) < totals[1];
+    if took_a_segment || bytes > SMALL_BLOCK {
+        description::await_for(address);
+    }
     let thread = attribution::block_allocated();
     let event = Event::Allocated {
         device,

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use dryfit_trace::Event;
 
+use super::description;
 use crate::boundary::linker;
 use crate::gpu::recorder;
 
@@ -63,10 +64,10 @@ export_value! {
         OPERATOR_DEPTH.replace(OPERATOR_DEPTH.get() + 1)
     }
 
-    /// Says whether there are blocks to attribute now.
+    /// Gives 1 if there are blocks to attribute now, plus 2 if there are some to describe.
     fn dryfit_leave_operator() -> c_int {
         OPERATOR_DEPTH.set(OPERATOR_DEPTH.get().saturating_sub(1));
-        is_due().into()
+        c_int::from(is_due()) | c_int::from(!is_in_operator() && description::is_awaited()) << 1
     }
 
     fn dryfit_attribute(site: u32) -> () {

@@ -3,6 +3,7 @@
 mod ages;
 mod allocator;
 mod attribution;
+mod description;
 mod hooks;
 
 pub use attribution::is_in_operator;

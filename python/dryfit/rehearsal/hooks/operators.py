@@ -9,11 +9,12 @@ from dryfit._torch_private.dispatch import cuda_operators, intercept, is_a_kerne
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks import faults, sites
 from dryfit.rehearsal.hooks.training import BETWEEN_PASSES, loop
-from dryfit.rehearsal.values import sparse, tracker
-from dryfit.rehearsal.values.kinds import Call, Operator
+from dryfit.rehearsal.values import memory, sparse, tracker
+from dryfit.rehearsal.values.kinds import Call, Operator, flatten
 
 # Lightning runs its forward pass inside the optimizer's step.
 _BEFORE_FORWARD = (*BETWEEN_PASSES, "optimizer")
+_TO_ATTRIBUTE, _TO_DESCRIBE = 1, 2
 
 
 def watch_aten() -> None:
@@ -35,15 +36,23 @@ def _handler(overload: Any) -> Callable[..., Any]:
         if loop.phase in _BEFORE_FORWARD and torch.is_grad_enabled() and _needs_gradients(args):
             loop.enter("forward")
         is_nested = virtual_gpu.enter_operator()
+        result = None
         try:
-            return tracker.follow(Call(operator, args, kwargs, is_nested, run))
+            result = tracker.follow(Call(operator, args, kwargs, is_nested, run))
+            return result
         except Exception as error:
             if not isinstance(error, torch.OutOfMemoryError) and not is_a_kernels(error):
                 faults.report(error)
             raise
         finally:
-            if virtual_gpu.leave_operator():
-                virtual_gpu.attribute(sites.current(operator.name))
+            due = virtual_gpu.leave_operator()
+            if due & _TO_ATTRIBUTE:
+                is_recorded = torch.is_grad_enabled() and _needs_gradients(args)
+                virtual_gpu.attribute(sites.current(operator.name, is_recorded))
+            if due & _TO_DESCRIBE:
+                for tensor in flatten(result):
+                    memory.describe(tensor)
+                virtual_gpu.end_descriptions()
 
     return handle
 

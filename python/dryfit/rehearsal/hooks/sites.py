@@ -26,7 +26,7 @@ backward_caller: Place | None = None
 """Autograd's threads have no Python stack, so their work counts for the line that started it."""
 
 _users_files: dict[str, bool] = {}
-_numbers: dict[tuple[Place | None, str | None, str | None], int] = {}
+_numbers: dict[tuple[Place | None, str | None, str | None, bool], int] = {}
 
 # A forked child has a trace of its own.
 os.register_at_fork(after_in_child=_numbers.clear)
@@ -69,10 +69,10 @@ def is_called_from(path: str) -> bool:
     return frame is not None
 
 
-def current(operator: str | None = None) -> int:
+def current(operator: str | None = None, is_recorded: bool = False) -> int:
     """The trace's number for this place."""
     modules = running.modules
-    key = (users_place(), modules[-1] if modules else None, operator)
+    key = (users_place(), modules[-1] if modules else None, operator, is_recorded)
     number = _numbers.get(key)
     if number is not None:
         return number
@@ -81,6 +81,7 @@ def current(operator: str | None = None) -> int:
             file, line = key[0] or (None, None)
             if file and not file.startswith("<"):
                 file = os.path.abspath(file)
-            virtual_gpu.record("site", {"file": file, "line": line, "module": key[1], "operator": operator})
+            site = {"file": file, "line": line, "module": key[1], "operator": operator}
+            virtual_gpu.record("site", {**site, "is_recorded": is_recorded})
             _numbers[key] = len(_numbers)
         return _numbers[key]

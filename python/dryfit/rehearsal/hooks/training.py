@@ -107,6 +107,8 @@ class Loop:
         if phase == "evaluation":
             self.data.on_evaluation()
         self.enter(phase)
+        if next(model.parameters(), None) is not None:
+            virtual_gpu.record("called", id(model))
 
     def _phase_of(self, model: nn.Module) -> str:
         weights = {id(weight) for weight in model.parameters()}

@@ -32,6 +32,12 @@ def _layout(tensor: torch.Tensor) -> bytes:
     )
 
 
+def describe(tensor: torch.Tensor) -> None:
+    """Tells the trace the shape of the block that starts here, if it is waiting for one."""
+    if tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested:
+        virtual_gpu.describe(_layout(tensor), str(tensor.dtype).removeprefix("torch.").encode())
+
+
 def is_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
