@@ -6,10 +6,9 @@ import shutil
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TextIO
 
-from dryfit import _core
+from dryfit import _core, outputs
 from dryfit.errors import Fault, UsageError
 from dryfit.rehearsal import launch
 from dryfit.scanning import command as scan_command
@@ -52,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--strict", action="store_true", help="say 'fits' only if all ran, and no size was invented"
     )
-    run.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    outputs.add_flags(run)
     run.add_argument("--unprotected", action="store_true", help="let the script really change your files")
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     run.set_defaults(act=_run)
@@ -77,8 +76,7 @@ def _scan(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if options.json:
-        _check_report_path(options.json, command)
+    outputs.check(options, command)
     # A CI job that is cancelled should clear up and report as Ctrl-C does. A background job starts with
     # SIGINT ignored, but the script won't ignore it.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -95,26 +93,9 @@ def _run(options: argparse.Namespace) -> int:
         unprotected=options.unprotected,
         progress=_Progress(),
     )
-    _write(sys.stdout, "\n" + (outcome.coloured if _takes_colour(sys.stdout) else outcome.plain))
-    if options.json:
-        try:
-            options.json.write_text(outcome.json, encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"Can't write {options.json}: {error.strerror}. Choose another file.") from None
+    _write(sys.stdout, "\n" + outputs.text(options, outcome, _takes_colour(sys.stdout)))
+    outputs.write(options, outcome)
     return outcome.exit_status
-
-
-def _check_report_path(path: Path, command: Sequence[str]) -> None:
-    """Refuse before the rehearsal, not after it."""
-    exists = os.path.exists(path)
-    if os.path.isdir(path) or not os.access(path if exists else path.parent, os.W_OK):
-        raise UsageError(
-            f"Can't write the report to {path}. Give --json a file in a folder that you can write to."
-        )
-    if path.suffix == ".py" or (
-        exists and any(os.path.exists(word) and path.samefile(word) for word in command)
-    ):
-        raise UsageError(f"--json would overwrite {path}. Give it a file of its own, like report.json.")
 
 
 def _takes_colour(stream: TextIO) -> bool:

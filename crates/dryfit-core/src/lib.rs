@@ -12,6 +12,7 @@ pub mod cards;
 mod error;
 pub mod findings;
 pub mod host_memory;
+pub mod outputs;
 pub mod pieces;
 pub mod rehearsal;
 pub mod report;

@@ -29,6 +29,17 @@ pub fn show(bytes: u64) -> String {
     }
 }
 
+/// With three figures, where a reader must see that 1.09 MiB is over 1 MiB.
+pub fn show_closely(bytes: u64) -> String {
+    let mebibytes = bytes as f64 / 1024_f64.powi(2);
+    let figures = match mebibytes {
+        1.0..10.0 => format!("{mebibytes:.2}"),
+        10.0..100.0 => format!("{mebibytes:.1}"),
+        _ => return show(bytes),
+    };
+    format!("{} MiB", figures.trim_end_matches('0').trim_end_matches('.'))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

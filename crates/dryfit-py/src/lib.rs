@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod batches;
+mod outputs;
 mod pieces;
 mod rehearsal;
 mod scan;
@@ -24,6 +25,8 @@ fn to_python(error: Error) -> PyErr {
 mod _core {
     #[pymodule_export]
     use super::batches::{Epoch, Plan, Profile, pack_lengths};
+    #[pymodule_export]
+    use super::outputs::{check_outputs, save_output};
     #[pymodule_export]
     use super::pieces::{Lengths, Planner, Step};
     #[pymodule_export]

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use dryfit_core::rehearsal::{Installation, Length, Request, Watcher};
-use dryfit_core::report::Style;
+use dryfit_core::report::{Report, Style};
 use pyo3::prelude::*;
 
 use crate::to_python;
@@ -60,13 +60,42 @@ impl Watcher for PythonWatcher {
     }
 }
 
-#[pyclass(frozen, get_all)]
+#[pyclass(frozen)]
 pub struct Outcome {
-    json: String,
-    plain: String,
-    coloured: String,
-    exit_status: u8,
-    interruption: Option<Py<pyo3::exceptions::PyBaseException>>,
+    pub report: Report,
+    #[pyo3(get)]
+    pub interruption: Option<Py<pyo3::exceptions::PyBaseException>>,
+}
+
+#[pymethods]
+impl Outcome {
+    #[getter]
+    fn json(&self) -> String {
+        self.report.to_json()
+    }
+
+    #[getter]
+    fn plain(&self) -> String {
+        self.report.to_text(Style::Plain)
+    }
+
+    #[getter]
+    fn coloured(&self) -> String {
+        self.report.to_text(Style::Colour)
+    }
+
+    #[getter]
+    fn exit_status(&self) -> u8 {
+        self.report.exit_status()
+    }
+
+    fn allocator_text(&self, coloured: bool) -> String {
+        self.report.allocator_text(if coloured { Style::Colour } else { Style::Plain })
+    }
+
+    fn html(&self) -> String {
+        self.report.to_html()
+    }
 }
 
 #[pyfunction]
@@ -86,13 +115,7 @@ pub fn rehearse(
     let report = py
         .detach(|| dryfit_core::rehearsal::rehearse(&request, &installation, &mut watcher))
         .map_err(to_python)?;
-    Ok(Outcome {
-        json: report.to_json(),
-        plain: report.to_text(Style::Plain),
-        coloured: report.to_text(Style::Colour),
-        exit_status: report.exit_status(),
-        interruption: watcher.interruption.map(|error| error.into_value(py)),
-    })
+    Ok(Outcome { report, interruption: watcher.interruption.map(|error| error.into_value(py)) })
 }
 
 #[pyfunction]

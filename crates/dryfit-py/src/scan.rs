@@ -21,6 +21,7 @@ pub struct ScanOptions {
     batch_size: Option<usize>,
     lengths: Option<PathBuf>,
     json: Option<PathBuf>,
+    html: Option<PathBuf>,
 }
 
 #[derive(FromPyObject)]
@@ -60,6 +61,7 @@ pub fn scan(
         batch_size: options.batch_size,
         lengths: options.lengths,
         json: options.json,
+        html: options.html,
     };
     let mut raised = Ok(());
     let mut goes_on = |rows: u64| {

@@ -1,11 +1,12 @@
 //! Every row's length and place, and all that was odd on the way.
 
 use dryfit_core::Error;
+use dryfit_core::report::grouped;
 
 use crate::columns::Kind;
 use crate::meter::{Measured, UNMEASURED};
 use crate::padding::{Ids, PadId, Padding};
-use crate::summary::{Place, grouped, rows};
+use crate::summary::{Place, rows};
 use crate::tokenizer::Tokenizer;
 
 /// More malformed or null rows than this are counted, but not listed.

@@ -8,6 +8,7 @@
 
 mod columns;
 mod formats;
+mod html;
 mod inputs;
 mod ledger;
 mod meter;
@@ -19,6 +20,7 @@ pub mod summary;
 mod terminal;
 mod text;
 mod tokenizer;
+mod words;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -54,6 +56,7 @@ pub struct Request {
     pub batch_size: Option<usize>,
     pub lengths: Option<PathBuf>,
     pub json: Option<PathBuf>,
+    pub html: Option<PathBuf>,
 }
 
 /// Scans, and writes the files that were asked for. `watch` hears the rows done so far, several times a

@@ -1,11 +1,10 @@
-//! Writes `--lengths` and `--json`, whole or not at all, and never over the user's data.
+//! Writes `--lengths`, `--json` and `--html`, and never over the user's data.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use dryfit_core::Error;
-use tempfile::NamedTempFile;
+use dryfit_core::outputs::{self, HEAD_BYTES, Output, head, is_among, is_our_page, save, save_text};
 
 use crate::formats::Format;
 use crate::inputs::Inputs;
@@ -16,15 +15,6 @@ const NPY_MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
 /// NumPy writes its keys in another order, so this marks a file as one of ours.
 const NPY_OPENING: &str = "{'fortran_order': False, 'descr': '<i8', 'shape': (";
 const NPY_HEADER_BYTES: usize = 128;
-const HEAD_BYTES: usize = 256;
-
-fn head(path: &Path) -> Vec<u8> {
-    let mut head = Vec::new();
-    if path.is_file() {
-        drop(File::open(path).and_then(|file| file.take(HEAD_BYTES as u64).read_to_end(&mut head)));
-    }
-    head
-}
 
 fn squeezed(head: &[u8]) -> String {
     String::from_utf8_lossy(head).split_whitespace().collect()
@@ -36,6 +26,7 @@ pub fn is_ours(path: &Path) -> bool {
     let npy_header = head.strip_prefix(NPY_MAGIC).and_then(|rest| rest.get(2..));
     npy_header.is_some_and(|header| header.starts_with(NPY_OPENING.as_bytes()))
         || squeezed(&head).starts_with(r#"{"schema":1,"kind":"scan","#)
+        || is_our_page(path)
 }
 
 /// `scan --json *.jsonl` makes the first data file the output.
@@ -43,8 +34,7 @@ fn holds_data(path: &Path, expected: Format) -> bool {
     let head = head(path);
     let text = squeezed(&head);
     let text = text.trim_start_matches('\u{feff}');
-    let is_named_so = Format::by_name(path).is_some_and(|format| format != expected)
-        || path.extension().is_some_and(|ending| ending == "py");
+    let is_named_so = Format::by_name(path).is_some_and(|format| format != expected);
     let is_stale = if head.starts_with(b"\x93NUMPY") {
         // It has one axis.
         expected == Format::Npy && text.contains(",)")
@@ -55,51 +45,6 @@ fn holds_data(path: &Path, expected: Format) -> bool {
     !head.is_empty() && (is_named_so || !is_stale)
 }
 
-/// Where `path` leads, though it may not exist yet.
-fn resolved(path: &Path) -> io::Result<PathBuf> {
-    let mut path = std::path::absolute(path)?;
-    for _ in 0..40 {
-        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { break };
-        match path.read_link() {
-            Ok(target) => path = folder.join(target),
-            Err(_) => return Ok(folder.canonicalize()?.join(name)),
-        }
-    }
-    Err(io::ErrorKind::InvalidInput.into())
-}
-
-fn is_same_file(one: &Path, other: &Path) -> bool {
-    #[cfg(unix)]
-    let identity = |path: &Path| {
-        use std::os::unix::fs::MetadataExt;
-        path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
-    };
-    #[cfg(not(unix))]
-    let identity = |path: &Path| path.canonicalize().ok();
-    identity(one).is_some_and(|one| Some(one) == identity(other))
-}
-
-/// A pipe or the like, which is written to and not replaced.
-fn is_stream(path: &Path) -> bool {
-    ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|device| path.starts_with(device))
-        || path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
-}
-
-fn temporary_beside(target: &Path) -> io::Result<NamedTempFile> {
-    let create = |path: &Path| OpenOptions::new().write(true).create_new(true).open(path);
-    tempfile::Builder::new().prefix(".dryfit-").make_in(target.parent().unwrap_or(target), create)
-}
-
-fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| {
-        let cause = error.kind();
-        Error::Usage(format!(
-            "Can't write {}: {cause}. Give a file in a folder that you can write to.",
-            path.display()
-        ))
-    }
-}
-
 /// Refuses before the scan, not after it.
 pub fn check(request: &Request, inputs: &Inputs) -> Result<(), Error> {
     let tokenizer = request.tokenizer.iter().flat_map(|(_, path)| {
@@ -107,60 +52,18 @@ pub fn check(request: &Request, inputs: &Inputs) -> Result<(), Error> {
         crate::TOKENIZER_FILES.map(|name| folder.join(name)).into_iter().chain([path.clone()])
     });
     let beside: Vec<PathBuf> = inputs.beside.iter().cloned().chain(tokenizer).collect();
-    let mut targets = Vec::new();
-    for (flag, path, format, example) in [
-        ("--lengths", &request.lengths, Format::Npy, "lengths.npy"),
-        ("--json", &request.json, Format::Json, "scan.json"),
-    ] {
-        let Some(path) = path else { continue };
-        let is_among = |files: &[PathBuf]| path.exists() && files.iter().any(|file| is_same_file(path, file));
-        let is_precious =
-            !is_stream(path) && !is_ours(path) && (is_among(&beside) || holds_data(path, format));
-        if is_among(&inputs.files) || is_precious {
-            return Err(Error::Usage(format!(
-                "{flag} would overwrite {}, which looks like your data. Give it a file of its own, \
-                 like {example}.",
-                path.display()
-            )));
-        }
-        if is_stream(path) {
-            continue;
-        }
-        let target = resolved(path).map_err(unwritable(path))?;
-        if target.is_dir() || path.as_os_str().to_string_lossy().ends_with('/') {
-            return Err(unwritable(path)(io::ErrorKind::IsADirectory.into()));
-        }
-        if target.metadata().is_ok_and(|metadata| metadata.permissions().readonly()) {
-            return Err(unwritable(path)(io::ErrorKind::PermissionDenied.into()));
-        }
-        temporary_beside(&target).map_err(unwritable(path))?;
-        if targets.contains(&target) {
-            return Err(Error::Usage("--lengths and --json name the same file. Give each its own.".into()));
-        }
-        targets.push(target);
-    }
-    Ok(())
-}
-
-fn save(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<(), Error> {
-    let fill = |file: &File| {
-        let mut writer = BufWriter::new(file);
-        fill(&mut writer).and_then(|()| writer.flush())
-    };
-    let save = || {
-        if is_stream(path) {
-            return fill(&OpenOptions::new().append(true).open(path)?);
-        }
-        let target = resolved(path)?;
-        let temporary = temporary_beside(&target)?;
-        fill(temporary.as_file())?;
-        if let Ok(old) = target.metadata() {
-            temporary.as_file().set_permissions(old.permissions())?;
-        }
-        temporary.as_file().sync_all()?;
-        temporary.persist(target).map(drop).map_err(|failure| failure.error)
-    };
-    save().map_err(unwritable(path))
+    let flags = [
+        ("--lengths", &request.lengths, "lengths.npy"),
+        ("--json", &request.json, "scan.json"),
+        ("--html", &request.html, "scan.html"),
+    ];
+    let given = flags
+        .into_iter()
+        .filter_map(|(flag, path, example)| Some(Output { flag, path: path.as_ref()?, example }));
+    outputs::check(&given.collect::<Vec<_>>(), &inputs.files, |&Output { path, example, .. }| {
+        let expected = Format::by_name(Path::new(example));
+        !is_ours(path) && (is_among(path, &beside) || expected.is_some_and(|format| holds_data(path, format)))
+    })
 }
 
 pub fn write(request: &Request, summary: &Summary, lengths: &[u32]) -> Result<(), Error> {
@@ -175,5 +78,6 @@ pub fn write(request: &Request, summary: &Summary, lengths: &[u32]) -> Result<()
             lengths.try_for_each(|length| file.write_all(&length.to_le_bytes()))
         })?;
     }
-    request.json.iter().try_for_each(|path| save(path, |file| file.write_all(summary.to_json().as_bytes())))
+    request.json.iter().try_for_each(|path| save_text(path, &summary.to_json()))?;
+    request.html.iter().try_for_each(|path| save_text(path, &summary.to_html()))
 }

@@ -1,32 +1,14 @@
 //! The summary as text.
 
-use dryfit_core::report::{Style, printable};
+use dryfit_core::report::{Page, Style};
 
-use crate::summary::{Batches, Bin, Place, Summary, grouped, rows};
+use crate::summary::{Batches, Bin, Summary};
+use crate::words::{number, percent};
 
-const WIDTH: usize = 100;
-const MARGIN: usize = 14;
 const BAR_WIDTH: usize = 30;
 const SHOWN_LONGEST: usize = 5;
 const SHOWN_MALFORMED: usize = 20;
 const SHOWN_NULLS: usize = 3;
-/// The suggested budget holds this many rows of the 90th percentile, unless a batch size is given.
-const USUAL_BATCH_SIZE: usize = 32;
-
-/// Lines beside a label. They may quote the user.
-fn section<T: AsRef<str>>(label: &str, lines: impl IntoIterator<Item = T>) -> String {
-    let labels = [format!("  {label}")].into_iter().chain(std::iter::repeat(String::new()));
-    let line = |(label, line): (String, T)| {
-        format!("{label:MARGIN$}{}", printable(line.as_ref())).trim_end().to_owned() + "\n"
-    };
-    labels.zip(lines).map(line).collect()
-}
-
-fn paragraph(label: &str, text: &str) -> String {
-    let whole_words = textwrap::WordSplitter::NoHyphenation;
-    let options = textwrap::Options::new(WIDTH - MARGIN).break_words(false).word_splitter(whole_words);
-    section(label, textwrap::wrap(&printable(text), options))
-}
 
 /// Cells in columns, each as wide as its widest. All but the last are set to the right.
 fn table<const N: usize>(lines: Vec<[String; N]>) -> Vec<String> {
@@ -38,82 +20,35 @@ fn table<const N: usize>(lines: Vec<[String; N]>) -> Vec<String> {
     lines.iter().map(|cells| padded(cells).join("  ")).collect()
 }
 
-fn percent(share: f64) -> String {
-    match 100.0 * share {
-        0.0 => "0%".into(),
-        ..0.1 => "<0.1%".into(),
-        small @ ..9.95 => format!("{small:.1}%"),
-        99.5..100.0 => ">99%".into(),
-        large => format!("{large:.0}%"),
-    }
-}
-
-fn number(value: impl TryInto<u64>) -> String {
-    grouped(value.try_into().unwrap_or(u64::MAX))
-}
-
 impl Summary {
     pub fn to_text(&self, style: Style) -> String {
-        let median = number(self.median as u64) + if self.median.fract() > 0.0 { ".5" } else { "" };
-        let headline = format!(
-            "dryfit: {}; the median has {median} {} and the longest {}",
-            rows(self.rows as u64),
-            self.unit,
-            number(self.max)
-        );
-        let headline =
-            if style == Style::Colour { format!("\x1b[1m{headline}\x1b[0m\n") } else { headline + "\n" };
+        let writers: [&dyn Fn(&mut Page); 7] = [
+            &|page| self.write_opening(page),
+            &|page| page.rows("rows", self.bars(style)),
+            &|page| page.rows("longest", self.longest()),
+            &|page| page.rows("cut-offs", self.cutoff_table()),
+            &|page| self.batches.iter().for_each(|batches| self.write_batches(page, batches)),
+            &|page| self.write_flaws(page),
+            &|page| self.write_next_step(page),
+        ];
+        let blocks = writers.into_iter().map(|write| {
+            let mut page = Page::new(style);
+            write(&mut page);
+            page.into_text()
+        });
+        blocks.filter(|block| !block.is_empty()).collect::<Vec<_>>().join("\n")
+    }
+
+    fn write_opening(&self, page: &mut Page) {
         let spread = [("90%", self.p90), ("99%", self.p99), ("99.9%", self.p999), ("max", self.max)];
         let spread = spread.map(|(name, length)| format!("{name} {}", number(length))).join(", ");
-        let opening = [
-            headline,
-            paragraph("read", &self.sources()),
-            paragraph("counted", &self.method()),
-            paragraph("lengths", &format!("min {}, median {median}, {spread}", number(self.min))),
-        ];
-        let caveats = self.caveats.iter().map(|caveat| paragraph("caveat", caveat));
-        let blocks = [
-            opening.concat(),
-            section("rows", self.bars(style)),
-            section("longest", self.longest()),
-            section("cut-offs", self.cutoff_table()),
-            self.batches.as_ref().map(|batches| self.batch_lines(batches)).unwrap_or_default(),
-            self.flaws() + &caveats.collect::<String>(),
-            self.next_step(),
-        ];
-        blocks.into_iter().filter(|block| !block.is_empty()).collect::<Vec<_>>().join("\n")
-    }
-
-    fn sources(&self) -> String {
-        let mut ways: Vec<String> = Vec::new();
-        for file in self.files.iter().filter(|file| file.rows > 0) {
-            let column =
-                file.column.as_ref().map(|name| format!(" in column \"{name}\"")).unwrap_or_default();
-            let companion =
-                file.companion.as_ref().map(|name| format!(" with \"{name}\"")).unwrap_or_default();
-            let way = format!("{}, {}{column}{companion}", file.format, file.holds.unwrap_or("text"));
-            if !ways.contains(&way) {
-                ways.push(way);
-            }
-        }
-        match &self.files[..] {
-            [first, .., last] => {
-                format!("{} files, {} to {}: {}", self.files.len(), first.file, last.file, ways.join("; "))
-            }
-            files => format!("{}: {}", files[0].file, ways.concat()),
-        }
-    }
-
-    fn method(&self) -> String {
-        let total = format!("{} {}", number(self.total), self.unit);
-        match (&self.tokenizer, &self.padding) {
-            (_, Some(padding)) => {
-                format!("{total}, without the padding: id {} on the {}", padding.id, padding.side)
-            }
-            (Some(name), _) => format!("{total} of {name}, special ones included"),
-            _ if self.unit == "words" => format!("{total}, split at white space; --tokenizer counts tokens"),
-            _ => total,
-        }
+        page.line(&page.paint("1", &format!("dryfit: {}", self.headline())));
+        page.labelled("read", &self.sources());
+        page.labelled("counted", &self.method());
+        page.labelled(
+            "lengths",
+            &format!("min {}, median {}, {spread}", number(self.min), self.median_text()),
+        );
     }
 
     fn bars(&self, style: Style) -> Vec<String> {
@@ -126,23 +61,9 @@ impl Summary {
         let most = bins.iter().map(|bin| bin.rows).max().unwrap_or(1);
         let cell = if style == Style::Colour { "█" } else { "#" };
         let line = |bin: &Bin| {
-            let span = if bin.min == bin.max {
-                number(bin.min)
-            } else {
-                format!("{} - {}", number(bin.min), number(bin.max))
-            };
-            [span, number(bin.rows), cell.repeat((bin.rows * BAR_WIDTH).div_ceil(most))]
+            [bin.span(" - "), number(bin.rows), cell.repeat((bin.rows * BAR_WIDTH).div_ceil(most))]
         };
         table(bins.iter().map(line).collect())
-    }
-
-    /// A place that an editor can open or, where a format has no lines, the row within its file.
-    fn locate(&self, place: &Place) -> String {
-        let file = self.files.iter().rfind(|file| file.rows > 0 && file.first_row <= place.row);
-        match file.filter(|file| place.line.is_none() && file.first_row > 0) {
-            Some(file) => format!("{place}, its row {}", place.row - file.first_row),
-            None => place.to_string(),
-        }
     }
 
     fn longest(&self) -> Vec<String> {
@@ -157,24 +78,15 @@ impl Summary {
     }
 
     fn cutoff_table(&self) -> Vec<String> {
-        let of_total = |lost: u64| format!("{} of {}", percent(lost as f64 / self.total as f64), self.unit);
         let lines = self.cutoffs.iter().map(|cutoff| {
-            let share = percent(cutoff.rows_over as f64 / self.measured_rows as f64);
-            let over = format!("{} ({share})", number(cutoff.rows_over));
-            [
-                number(cutoff.length),
-                over,
-                of_total(cutoff.lost_by_truncating),
-                of_total(cutoff.lost_by_dropping),
-                String::new(),
-            ]
+            let [length, over, truncating, dropping] = self.cutoff_cells(cutoff);
+            [length, over, truncating, dropping, String::new()]
         });
         let heading = ["length", "rows over it", "truncating loses", "dropping loses", ""].map(String::from);
         if self.cutoffs.is_empty() { Vec::new() } else { table([heading].into_iter().chain(lines).collect()) }
     }
 
-    fn batch_lines(&self, batches: &Batches) -> String {
-        let worst = &batches.worst;
+    fn write_batches(&self, page: &mut Page, batches: &Batches) {
         let padding = format!(
             "in batches of {}, {} in this order, {} shuffled, {} sorted by length",
             number(batches.size),
@@ -182,68 +94,35 @@ impl Summary {
             percent(batches.padding_shuffled),
             percent(batches.padding_sorted)
         );
-        let worst = format!(
-            "step {} of {} in this order: {} x {} = {} {}, against a median of {}, because of row {}",
-            number(worst.step),
-            number(batches.count),
-            number(worst.rows),
-            number(worst.longest.length),
-            number(worst.padded),
-            self.unit,
-            number(batches.median_padded),
-            worst.longest.place.row
-        );
-        paragraph("padding", &padding) + &paragraph("worst batch", &worst)
+        page.labelled("padding", &padding);
+        page.labelled("worst batch", &self.worst_batch(batches));
     }
 
-    fn flaws(&self) -> String {
+    fn write_flaws(&self, page: &mut Page) {
         let more = |all: u64, shown: usize| match all.saturating_sub(shown as u64) {
             0 => None,
             rest => Some(format!("and {} more; --json lists up to 1,000", number(rest))),
         };
-        let malformed = self.malformed.iter().take(SHOWN_MALFORMED).map(|row| {
-            let fate = if row.length.is_some() { "" } else { "; not measured" };
-            format!("{}  row {} {}{fate}", self.locate(&row.place), row.place.row, row.reason)
-        });
+        let malformed = self.malformed.iter().take(SHOWN_MALFORMED).map(|row| self.malformed_text(row, "  "));
         let nulls = self
             .nulls
             .iter()
             .take(SHOWN_NULLS)
             .map(|place| format!("{}  row {}", self.locate(place), place.row));
-        let mut text = section("malformed", malformed.chain(more(self.malformed_rows, SHOWN_MALFORMED)))
-            + &section("null", nulls.chain(more(self.null_rows, SHOWN_NULLS)));
-        if self.measured_rows < self.rows {
-            let advice = format!(
-                "{} couldn't be measured. Each keeps its row number, and has length 0 in --lengths. \
-                 Scan again if you mend or remove any.",
-                rows((self.rows - self.measured_rows) as u64)
-            );
-            text += &paragraph("unmeasured", &advice);
-        }
-        text
+        page.rows("malformed", malformed.chain(more(self.malformed_rows, SHOWN_MALFORMED)));
+        page.rows("null", nulls.chain(more(self.null_rows, SHOWN_NULLS)));
+        self.unmeasured().iter().for_each(|advice| page.labelled("unmeasured", advice));
+        self.caveats.iter().for_each(|caveat| page.labelled("caveat", caveat));
     }
 
-    fn next_step(&self) -> String {
-        let Some(file) = &self.lengths_file else {
-            let advice = "Add --lengths lengths.npy to save each row's length for dryfit.BatchSampler, \
-                          which sizes batches by length.";
-            return paragraph("next", advice);
-        };
-        let size = self.batches.as_ref().map_or(USUAL_BATCH_SIZE, |batches| batches.size.min(self.rows));
-        let budget = (size as u64 * u64::from(self.p90.max(1))).next_power_of_two();
-        let saved = format!(
-            "{file}: one length for each row, in the order read. Your dataset's len() must be {}.",
-            self.rows
-        );
-        let code = [
-            format!(
-                "sampler = dryfit.BatchSampler(numpy.load({}), max_tokens={budget})",
-                serde_json::json!(file)
-            ),
-            "loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=...)".into(),
-        ];
-        let warning = (u64::from(self.max) > budget)
-            .then(|| "First truncate or drop the rows that are longer than max_tokens.".into());
-        paragraph("saved", &saved) + &section("next", warning.into_iter().chain(code))
+    fn write_next_step(&self, page: &mut Page) {
+        let next = self.next_step();
+        match next.saved {
+            Some(saved) => {
+                page.labelled("saved", &saved);
+                page.rows("next", next.advice.into_iter().chain(next.code));
+            }
+            None => next.advice.iter().for_each(|advice| page.labelled("next", advice)),
+        }
     }
 }

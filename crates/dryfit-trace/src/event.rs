@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Holder, Padded, Probed, Reading, Skip, Suspect};
+use crate::{BatchSizes, Holder, Padded, Probed, Reading, Skip, Suspect};
 
 /// One thing that happened in a rehearsed process.
 ///
@@ -10,8 +10,14 @@ use crate::{Holder, Padded, Probed, Reading, Skip, Suspect};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
-    /// The driver handed out a segment, or one page of an expandable segment.
+    /// The driver handed out a segment.
     Reserved {
+        device: u8,
+        address: u64,
+        bytes: u64,
+    },
+    /// The same for a page of an expandable segment.
+    Mapped {
         device: u8,
         address: u64,
         bytes: u64,
@@ -19,6 +25,10 @@ pub enum Event {
     Released {
         device: u8,
         address: u64,
+    },
+    /// The card's events so far have only rebuilt the state that a snapshot's trace starts from.
+    Restored {
+        device: u8,
     },
     /// Other processes hold this much of the card.
     Shared {
@@ -91,6 +101,7 @@ pub enum Event {
     LookingAhead,
     Reading(Reading),
     Skipped(Skip),
+    BatchSizes(Box<BatchSizes>),
     /// Completes the latest `OutOfMemory`.
     Suspect(Box<Suspect>),
     Probed(Probed),

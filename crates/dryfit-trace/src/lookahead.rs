@@ -39,6 +39,17 @@ pub struct Skip {
     pub carried_bytes: u64,
 }
 
+/// Some batches of a pass over a DataLoader, whether they ran or were read and skipped.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BatchSizes {
+    pub feed: u32,
+    pub trains: bool,
+    /// Their names, given only once.
+    pub axes: Vec<String>,
+    /// Each one's position in the pass, and its size along each axis.
+    pub batches: Vec<(u64, Vec<Option<u64>>)>,
+}
+
 /// How far a skip has got.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reading {

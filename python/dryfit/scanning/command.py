@@ -66,6 +66,7 @@ def add_parser(verbs: "argparse._SubParsersAction[argparse.ArgumentParser]") -> 
     add("--batch-size", type=_batch_size, metavar="N", help="show the padding, and the worst batch")
     add("--lengths", metavar="F.npy", help="save each row's length, for dryfit.BatchSampler")
     add("--json", metavar="FILE", help="also write the summary as JSON")
+    add("--html", metavar="FILE", help="also write the summary as a page, with a chart")
     add = scan.add_argument_group("where dryfit can't tell, or guesses wrong").add_argument
     add("--format", type=_text, metavar="NAME", help=FORMATS)
     add("--encoding", type=_text, metavar="NAME", help="like cp1251 or shift_jis")

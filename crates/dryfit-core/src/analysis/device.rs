@@ -7,6 +7,7 @@ use std::rc::Rc;
 use dryfit_trace::{Category, Phase, Tensor};
 
 use super::Moment;
+use super::history::History;
 use super::segments::Segments;
 
 /// Where and when some blocks were made. It is learnt only after their operator has ended.
@@ -19,10 +20,11 @@ pub struct Origin {
 
 pub type PendingOrigin = Rc<OnceCell<Origin>>;
 
-struct Block {
-    bytes: u64,
+#[derive(Clone)]
+pub(super) struct Block {
+    pub bytes: u64,
     /// How many blocks came before it.
-    ordinal: u64,
+    pub ordinal: u64,
     born: Moment,
     origin: PendingOrigin,
     label: Option<Category>,
@@ -31,12 +33,19 @@ struct Block {
 }
 
 impl Block {
-    fn holding(&self, died: Option<Moment>) -> Holding {
-        let origin = self.origin.get();
+    pub fn category(&self) -> Category {
+        self.label.or(self.origin.get().map(|origin| origin.category)).unwrap_or(Category::Other)
+    }
+
+    pub fn site(&self) -> Option<u32> {
+        self.origin.get().map(|origin| origin.site)
+    }
+
+    pub fn holding(&self, died: Option<Moment>) -> Holding {
         Holding {
             bytes: self.bytes,
-            category: self.label.or(origin.map(|origin| origin.category)).unwrap_or(Category::Other),
-            site: origin.map(|origin| origin.site),
+            category: self.category(),
+            site: self.site(),
             tensor: self.tensor.clone(),
             born: self.born,
             died,
@@ -88,7 +97,8 @@ pub struct Device {
     /// What other processes held when this one last looked.
     pub shared: u64,
     pub segments: Segments,
-    live: BTreeMap<u64, Block>,
+    pub(super) history: History,
+    pub(super) live: BTreeMap<u64, Block>,
     /// The peak's blocks that have been freed since. The rest of them are in `live`, where they
     /// can still get a label: a gradient is only known for one once backward has ended.
     freed_since_peak: Vec<Holding>,
@@ -105,8 +115,10 @@ impl Device {
         is_ballast: bool,
     ) {
         let (ordinal, born) = (self.births, now);
-        self.live
-            .insert(address, Block { bytes, ordinal, born, origin, label: None, tensor: None, is_ballast });
+        let block = Block { bytes, ordinal, born, origin, label: None, tensor: None, is_ballast };
+        self.history.enter(now.step, now.phase);
+        self.history.allocated(address, &block, &self.live);
+        self.live.insert(address, block);
         self.births += 1;
         self.allocated += bytes;
         self.segments.count_block(address, bytes, 1);
@@ -123,6 +135,8 @@ impl Device {
     pub fn restart_peak(&mut self, step: u64, phase: Phase) {
         self.peak = Peak { allocated: self.allocated, step, phase, births: self.births };
         self.freed_since_peak.clear();
+        self.history.enter(step, phase);
+        self.history.peaked();
     }
 
     pub fn free(&mut self, address: u64, now: Moment) -> Option<Holding> {
@@ -133,6 +147,8 @@ impl Device {
             // It didn't outlive the operator that made it.
             block.label.get_or_insert(Category::Temporaries);
         }
+        self.history.enter(now.step, now.phase);
+        self.history.freed(address, &block, &self.live);
         let freed = block.holding(Some(now));
         if block.ordinal < self.peak.births {
             self.freed_since_peak.push(freed.clone());
@@ -144,7 +160,8 @@ impl Device {
     pub fn describe(&mut self, address: u64, tensor: &Rc<Tensor>) -> Option<u32> {
         let block = self.live.get_mut(&address).filter(|block| block.tensor.is_none())?;
         block.tensor = Some(tensor.clone());
-        block.origin.get().map(|origin| origin.site)
+        self.history.reserves.update(block);
+        block.site()
     }
 
     /// The live block that contains an address, and its start.

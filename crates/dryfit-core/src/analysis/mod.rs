@@ -1,7 +1,10 @@
 //! Folds a trace into what the report needs, as it arrives and in memory that doesn't grow with it.
 
+mod batch_sizes;
+mod details;
 mod device;
 mod failures;
+mod history;
 mod keeping;
 mod padding;
 mod process;
@@ -9,6 +12,7 @@ mod segments;
 mod skips;
 mod turns;
 
+pub use details::Focus;
 pub use device::{Device, Holding};
 pub use failures::Failure;
 pub use keeping::{Leak, Unit, Variable};

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use dryfit_trace::{Category, Event, Holder, Note, Phase, Probed, Site, Skip, Tensor};
 
+use super::batch_sizes::Passes;
 use super::device::{Device, Origin, PendingOrigin};
 use super::failures::{Failure, Failures};
 use super::keeping::{Keeping, Leak, Variable};
@@ -29,6 +30,7 @@ pub struct Process {
     pub steps: u64,
     pub skips: Skips,
     pub probed: Vec<Probed>,
+    pub(super) passes: Passes,
     pub batches: u64,
     /// Since the latest batch.
     pub loader_has_failed: bool,
@@ -87,6 +89,7 @@ impl Process {
     pub fn receive(&mut self, event: Event) {
         let now @ Moment { step, phase, .. } = self.now();
         let is_past_the_step = self.only_step.is_some_and(|only| step > only);
+        self.tell_histories(&event, is_past_the_step);
         match event {
             Event::Allocated { .. } if is_past_the_step => {}
             Event::Allocated { device, address, bytes, reserved, thread } => {
@@ -96,6 +99,7 @@ impl Process {
                 let is_ballast = self.skips.takes_as_ballast(bytes);
                 let device = self.device(device);
                 device.peak_reserved = device.peak_reserved.max(reserved);
+                device.history.counted_reserved = reserved;
                 device.allocate(address, bytes, origin, now, is_ballast);
             }
             Event::Freed { device, address } => {
@@ -104,10 +108,11 @@ impl Process {
                 }
             }
             Event::Described { address, tensor } => self.describe(address, tensor.into()),
-            Event::Reserved { device, address, bytes } => {
+            Event::Reserved { device, address, bytes } | Event::Mapped { device, address, bytes } => {
                 self.device(device).segments.reserve(address, bytes)
             }
             Event::Released { device, address } => self.device(device).segments.release(address),
+            Event::Restored { .. } => {}
             Event::Shared { device, bytes } => self.device(device).shared = bytes,
             Event::Site(site) => self.sites.push(site),
             Event::Attributed { thread, site } => self.attribute(thread, site),
@@ -138,6 +143,7 @@ impl Process {
             Event::Reading(reading) => self.skips.read(reading),
             Event::Skipped(skip) => self.skip(skip),
             Event::Suspect(suspect) => self.failures.suspect(*suspect),
+            Event::BatchSizes(sizes) => self.passes.add(*sizes),
             Event::Probed(probed) => self.probed.push(probed),
             Event::ForwardEnded => self.end_forward(),
             Event::BackwardEnded => {

@@ -1,5 +1,10 @@
 //! The report. Its JSON form is a contract: `docs/report.md` describes each field.
 
+mod account;
+pub mod details;
+pub mod html;
+mod page;
+mod source;
 mod terminal;
 
 use dryfit_trace::Phase;
@@ -7,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::findings::{Cause, Finding, Fix};
 
-pub use terminal::{Style, printable};
+pub use page::{Page, Style, printable};
 
 pub const SCHEMA: u32 = 1;
 
@@ -45,6 +50,8 @@ pub struct Report {
     /// The command that can tell what a message or a snapshot can't.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_command: Option<String>,
+    #[serde(serialize_with = "details::on_one_line", skip_serializing_if = "Option::is_none")]
+    pub details: Option<details::Details>,
     #[serde(skip)]
     pub blame: Blame,
     /// Absent in a saved report.

@@ -1,65 +1,19 @@
 //! The report as text.
 
 use std::cmp::Reverse;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
 
 use dryfit_trace::Phase;
 
-use super::{Basis, Breakdown, OutOfMemory, Report, Verdict, counted, grouped, place};
+use super::source::shortened;
+use super::{
+    Basis, Breakdown, OutOfMemory, Page, Report, Style, Verdict, counted, grouped, place, printable,
+};
 use crate::size::show;
 
-const WIDTH: usize = 100;
 const BAR_WIDTH: u64 = 30;
 const SHOWN_HOLDERS: usize = 3;
-const MAX_SOURCE_BYTES: u64 = 4 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Style {
-    /// ASCII, apart from the user's own text.
-    Plain,
-    Colour,
-}
-
-/// The user's text, with anything that could steer a terminal written out as an escape.
-pub fn printable(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.into() }).collect()
-}
-
-struct Page {
-    text: String,
-    style: Style,
-}
-
-impl Page {
-    fn paint(&self, code: &str, text: &str) -> String {
-        if self.style == Style::Colour { format!("\x1b[{code}m{text}\x1b[0m") } else { text.into() }
-    }
-
-    fn line(&mut self, text: &str) {
-        self.text += text.trim_end();
-        self.text.push('\n');
-    }
-
-    /// Text that may quote the user, wrapped beside a label.
-    fn labelled(&mut self, label: &str, text: &str) {
-        let first = format!("  {label:<12}");
-        let options =
-            textwrap::Options::new(WIDTH).initial_indent(&first).subsequent_indent("              ");
-        let options = options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
-        self.line(&textwrap::fill(&printable(text), options));
-    }
-
-    /// One line for each item, so that places stay whole for an editor to open.
-    fn rows(&mut self, label: &str, items: impl IntoIterator<Item = String>) {
-        for (index, item) in items.into_iter().enumerate() {
-            self.line(&format!("  {:<12}{}", if index == 0 { label } else { "" }, printable(&item)));
-        }
-    }
-}
-
-fn moment(step: Option<u64>, phase: Option<Phase>) -> Option<String> {
+pub(super) fn moment(step: Option<u64>, phase: Option<Phase>) -> Option<String> {
     let Some(step) = step else {
         return match phase? {
             Phase::Setup => Some("set-up".into()),
@@ -81,22 +35,9 @@ fn moment(step: Option<u64>, phase: Option<Phase>) -> Option<String> {
     })
 }
 
-/// `file:line` and, if the file can still be read, the start of that line.
-fn quoted_place(file: &str, line: u32) -> String {
-    let opened = std::path::Path::new(file).is_file().then(|| File::open(file).ok()).flatten();
-    let code = opened.and_then(|opened| {
-        BufReader::new(opened.take(MAX_SOURCE_BYTES)).split(b'\n').nth(line.checked_sub(1)? as usize)?.ok()
-    });
-    let code = String::from_utf8_lossy(code.as_deref().unwrap_or_default());
-    let (place, code) = (place(file, line), code.trim());
-    let room = (WIDTH - 30).saturating_sub(place.chars().count()).max(30);
-    let cut = if code.chars().count() > room { "..." } else { "" };
-    format!("{place}  {}{cut}", code.chars().take(room).collect::<String>())
-}
-
 impl Report {
     pub fn to_text(&self, style: Style) -> String {
-        let mut page = Page { text: String::new(), style };
+        let mut page = Page::new(style);
         self.write_headline(&mut page);
         if let Some(reason) = &self.reason {
             page.labelled("why", reason);
@@ -126,7 +67,7 @@ impl Report {
             page.labelled("caveat", caveat);
         }
         page.rows("next", self.next_command.clone());
-        page.text
+        page.into_text()
     }
 
     fn write_headline(&self, page: &mut Page) {
@@ -168,9 +109,11 @@ impl Report {
         }
     }
 
-    /// A message or a snapshot may come from another machine, where the same path held other code.
-    fn quoted_place(&self, file: &str, line: u32) -> String {
-        if self.ran_to_its_end.is_some() { quoted_place(file, line) } else { place(file, line) }
+    /// `file:line` and, where it is known, the start of that line.
+    pub(super) fn quoted_place(&self, file: &str, line: u32) -> String {
+        let place = place(file, line);
+        let room = (Page::WIDTH - 30).saturating_sub(place.chars().count()).max(30);
+        format!("{place}  {}", shortened(&self.source_line(file, line).unwrap_or_default(), room))
     }
 
     fn write_peaks(&self, page: &mut Page) {
@@ -200,7 +143,7 @@ impl Report {
         }
     }
 
-    fn write_coverage(&self, page: &mut Page) {
+    pub(super) fn covered(&self) -> String {
         let coverage = &self.coverage;
         let mut steps = counted(coverage.steps_run.unwrap_or(0), "optimizer step", "optimizer steps");
         if coverage.steps_skipped > 0 {
@@ -216,7 +159,12 @@ impl Report {
             }
             (false, _) => "",
         };
-        page.labelled("covered", &format!("{steps}, {batches}{extent}"));
+        format!("{steps}, {batches}{extent}")
+    }
+
+    fn write_coverage(&self, page: &mut Page) {
+        let coverage = &self.coverage;
+        page.labelled("covered", &self.covered());
         if !coverage.unseen.is_empty() {
             page.labelled("not seen", &format!("{}. --all runs everything.", coverage.unseen.join("; ")));
         }

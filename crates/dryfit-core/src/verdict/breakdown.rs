@@ -11,7 +11,7 @@ use crate::report::{Basis, Breakdown, LineShare, ModuleShare, Parts};
 const MAX_HOLDERS: usize = 10;
 
 /// Repeated blocks count together: `layers.3.mlp` becomes `layers.*.mlp`.
-fn without_indices(module: &str) -> String {
+pub fn without_indices(module: &str) -> String {
     let is_index = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
     module.split('.').map(|part| if is_index(part) { "*" } else { part }).collect::<Vec<_>>().join(".")
 }

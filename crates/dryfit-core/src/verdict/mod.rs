@@ -9,10 +9,11 @@ mod tests;
 
 use dryfit_trace::Note;
 
-use crate::analysis::{Device, Failure, Process};
+use crate::analysis::{Device, Failure, Focus, Process};
 use crate::findings::long_sample;
 use crate::report::{self, Basis, DevicePeaks, Gpu, OutOfMemory, Report, Verdict};
 
+pub use breakdown::without_indices;
 pub use judgement::{Judgement, judge};
 
 /// How a rehearsal came to an end.
@@ -129,6 +130,10 @@ pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict
         }
         Judgement::Unknown(blame, reason) => (report.blame, report.reason) = (*blame, Some(reason.clone())),
     }
+    if report.verdict != Verdict::Oom {
+        report.details =
+            fullest.and_then(|(process, _)| process.details(process.fullest()?.0, &Focus::default()));
+    }
     report.caveats = caveats::of(seen, &judgement, &report);
     report
 }
@@ -155,7 +160,9 @@ fn describe_failure(
     let measured = replay.and_then(|replay| replay.needed(process, failure));
     let (replayed, needed) = measured.map(|(replayed, device)| (replayed, device.peak.allocated)).unzip();
     report.findings.extend(long_sample::find(gpu, process, failure, replayed, needed));
-    if let Some((replayed, device)) = measured.filter(|_| failure.leak.is_none()) {
+    let replay = measured.filter(|_| failure.leak.is_none());
+    report.details = process.details(failure.device, &Focus { failure: Some(failure), replay });
+    if let Some((replayed, device)) = replay {
         let error = error_bytes(gpu);
         report.needed_bytes = Some(device.peak.allocated);
         report.tight = Some(device.peak_pinned.abs_diff(gpu.usable_bytes()) < error);

@@ -208,7 +208,7 @@ pub fn map_physical(address: usize, handle: usize) -> Status {
     let mut memory = MEMORY.lock();
     let (card, bytes) = *memory.physical.get(&handle).ok_or(INVALID_VALUE)?;
     memory.mapped.insert(address, card);
-    recorder::record_buffered(&Event::Reserved {
+    recorder::record_buffered(&Event::Mapped {
         device: card as u8,
         address: address as u64,
         bytes: bytes as u64,

@@ -14,6 +14,7 @@ from dryfit._torch_private import loaders
 from dryfit.rehearsal.hooks import seeds
 from dryfit.rehearsal.lookahead.batches.collating import Measured, Measures
 from dryfit.rehearsal.lookahead.batches.shapes import Axis, Shape, is_length, shape_of
+from dryfit.rehearsal.lookahead.batches.sizes import Sizes
 
 _REMEMBERED = 2048
 _MAX_SAMPLED_ROWS = 20_000
@@ -73,6 +74,7 @@ class Feed:
         self._drawn: deque[Any] = deque()
         self._has_drawn = False
         self._first: Measures | None = None
+        self._charted = Sizes()
         with seeds.left_alone():
             # Every iterator draws a seed for its workers, which says nothing about the order.
             if loader.generator is None and not hasattr(iterator, "_dryfit_pass"):
@@ -108,6 +110,9 @@ class Feed:
             self._entries.pop(self.delivered - _REMEMBERED, None)
         if self.number < 0 and not _fetching.depth:
             self.number = next(_numbers)
+        if not _fetching.depth:
+            self._charted.add(entry.position, entry.measures.shape)
+            self._charted.send(self.number, trains=self.trains, may_wait=self.is_skipping and not entry.error)
         try:
             if not (_fetching.depth or self.is_skipping):
                 self._on_delivery(self, entry)

@@ -1,0 +1,72 @@
+//! Memory over time.
+
+use dryfit_trace::Phase;
+use serde::{Deserialize, Serialize};
+
+use super::{ByCategory, Moment};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Extent {
+    #[default]
+    Run,
+    /// The step of the run's peak.
+    Step,
+    /// The failing step, on a card big enough.
+    Needed,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timeline {
+    pub extent: Extent,
+    /// How many allocations and frees each sample stands for.
+    pub stride: u64,
+    pub samples: Vec<Sample>,
+    pub marks: Vec<Mark>,
+}
+
+/// The fullest moment of a stride.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Row", into = "Row")]
+pub struct Sample {
+    pub moment: Moment,
+    /// The most that was reserved, and the least that was allocated, in the whole stride.
+    pub reserved: u64,
+    pub lowest: u64,
+    pub parts: ByCategory,
+}
+
+/// What happened during a sample's stride, or just after it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Mark {
+    pub sample: usize,
+    pub skipped_steps: u64,
+    /// Of evaluation.
+    pub skipped_batches: u64,
+    /// What the skipped turns would have kept.
+    pub carried_bytes: u64,
+    /// A request that ran out of memory.
+    pub refused_bytes: Option<u64>,
+}
+
+impl Sample {
+    pub fn allocated(&self) -> u64 {
+        self.parts.iter().fold(0, |sum, part| sum.saturating_add(*part))
+    }
+}
+
+type Row = (u64, Phase, u64, u64, ByCategory);
+
+impl From<Row> for Sample {
+    fn from((step, phase, reserved, lowest, parts): Row) -> Self {
+        Self { moment: Moment { step, phase }, reserved, lowest, parts }
+    }
+}
+
+impl From<Sample> for Row {
+    fn from(sample: Sample) -> Self {
+        (sample.moment.step, sample.moment.phase, sample.reserved, sample.lowest, sample.parts)
+    }
+}

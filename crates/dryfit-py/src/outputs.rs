@@ -1,0 +1,21 @@
+//! The files that a command writes.
+
+use std::path::PathBuf;
+
+use dryfit_core::outputs::{self, Output};
+use pyo3::prelude::*;
+
+use crate::to_python;
+
+/// Each output is a flag, its file, and a name to suggest instead.
+#[pyfunction]
+pub fn check_outputs(outputs: Vec<(String, PathBuf, String)>, inputs: Vec<PathBuf>) -> PyResult<()> {
+    let outputs: Vec<_> =
+        outputs.iter().map(|(flag, path, example)| Output { flag, path, example }).collect();
+    outputs::check(&outputs, &inputs, |_| false).map_err(to_python)
+}
+
+#[pyfunction]
+pub fn save_output(path: PathBuf, text: &str) -> PyResult<()> {
+    outputs::save_text(&path, text).map_err(to_python)
+}
