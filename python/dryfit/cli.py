@@ -10,6 +10,7 @@ from typing import TextIO
 
 from dryfit import _core, outputs
 from dryfit.errors import Fault, UsageError
+from dryfit.explaining import command as explain_command
 from dryfit.rehearsal import launch
 from dryfit.scanning import command as scan_command
 
@@ -57,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(act=_run)
 
     scan_command.add_parser(verbs).set_defaults(act=_scan)
+    explain_command.add_parser(verbs).set_defaults(act=_explain)
 
     gpus = verbs.add_parser("gpus", help="list the cards", description="List the cards that dryfit knows.")
     gpus.add_argument("--sources", action="store_true", help="show where each figure comes from")
@@ -71,6 +73,13 @@ def _gpus(options: argparse.Namespace) -> int:
 
 def _scan(options: argparse.Namespace) -> int:
     _write(sys.stdout, scan_command.run(options, _takes_colour(sys.stdout), _say))
+    return 0
+
+
+def _explain(options: argparse.Namespace) -> int:
+    outcome = explain_command.run(options, _say)
+    _write(sys.stdout, outputs.text(options, outcome, _takes_colour(sys.stdout)))
+    outputs.write(options, outcome)
     return 0
 
 

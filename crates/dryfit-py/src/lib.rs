@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod batches;
+mod explain;
 mod outputs;
 mod pieces;
 mod rehearsal;
@@ -25,6 +26,8 @@ fn to_python(error: Error) -> PyErr {
 mod _core {
     #[pymodule_export]
     use super::batches::{Epoch, Plan, Profile, pack_lengths};
+    #[pymodule_export]
+    use super::explain::explain;
     #[pymodule_export]
     use super::outputs::{check_outputs, save_output};
     #[pymodule_export]

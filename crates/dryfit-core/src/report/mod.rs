@@ -246,10 +246,16 @@ impl Report {
             (Source::Rehearsal, Verdict::Oom, false) => format!("does not fit on {card}"),
             (Source::Rehearsal, Verdict::Oom, true) => format!("does not fit on {card}, though it is close"),
             (Source::Rehearsal, Verdict::Unknown, _) => format!("no verdict for {card}"),
-            (_, Verdict::Oom, _) => match self.findings.first().map(|finding| finding.cause) {
-                Some(Cause::HostMemory) => "the job ran out of host memory".into(),
-                Some(Cause::SharedMemory) => "the job ran out of shared memory".into(),
-                _ => format!("the job ran out of memory on its {card}"),
+            // A signal that killed a process doesn't say why it was sent.
+            (_, Verdict::Oom, _) => match self.findings.first().map(|finding| (finding.cause, finding.bytes))
+            {
+                Some((Cause::HostMemory, Some(_))) => "the job ran out of host memory".into(),
+                Some((Cause::HostMemory, None)) => "the job most likely ran out of host memory".into(),
+                Some((Cause::SharedMemory, _)) => "the job most likely ran out of shared memory".into(),
+                _ => format!(
+                    "the job ran out of memory on its {}",
+                    KnownGpu { count: None, ..self.gpu.clone() }.title()
+                ),
             },
             (Source::Snapshot, ..) => "the snapshot shows no fatal out-of-memory error".into(),
             (Source::Message, ..) => "the job may have run out of memory".into(),

@@ -1,0 +1,145 @@
+//! An error message, by itself or deep in a log.
+//!
+//! `blocks` and `lines` undo what loggers and terminals did to it, and `search` finds the decisive one among the
+//! `wordings`. Its `figures` make an `account`, from which `gpu` draws findings; `signs` explains the rest.
+
+mod account;
+mod advice;
+mod blocks;
+mod figures;
+mod gpu;
+mod lines;
+mod search;
+mod signs;
+mod traceback;
+mod wordings;
+
+use std::io::Read;
+
+use dryfit_core::findings::Finding;
+use dryfit_core::report::{OutOfMemory, Report, Source, Verdict, counted, grouped};
+use regex::Regex;
+
+use crate::{Refusal, command, fact};
+use account::Account;
+use advice::{Backend, Setting};
+use search::{Found, Search, Sighting};
+use wordings::Wording;
+
+/// More than a launcher's summary takes.
+const MANY_LINES: u64 = 400;
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+fn setting(sighting: &Sighting) -> Setting {
+    let (message, traceback) = (&sighting.message, &sighting.traceback);
+    let starts_with = |words: &[&str]| words.iter().any(|word| message.starts_with(word));
+    let exceeds_a_buffer = starts_with(&["invalidbuffersize"]);
+    let backend = match () {
+        () if exceeds_a_buffer || starts_with(&["mps"]) => Backend::Mps,
+        () if starts_with(&["hip"]) => Backend::Hip,
+        () if starts_with(&["xpu", "npu", "mlu", "musa"]) => Backend::Other,
+        () => Backend::Cuda,
+    };
+    let innermost = traceback.innermost.as_ref().map(|(file, function)| {
+        format!("{} {function}", file.rsplit(['/', '\\']).next().unwrap_or_default()).to_lowercase()
+    });
+    Setting {
+        activity: traceback.activity,
+        innermost: innermost.unwrap_or_default(),
+        turns_done: traceback.progress.map_or(0, |(done, _)| done),
+        is_a_rank_on_gpu_0: sighting.rank > Some(0) && sighting.figures.device == Some(0),
+        backend,
+        knows_expandable_segments: message.contains("hasatotal"),
+        exceeds_a_buffer,
+    }
+}
+
+/// Where the message is, and what else the log holds.
+fn describe_the_log(report: &mut Report, found: &Found) {
+    let sighting = &found.decisive;
+    let rank = sighting.rank.map(|rank| format!(", from rank {rank}")).unwrap_or_default();
+    let among = if found.count > 1 {
+        format!(", one of {} such messages", grouped(found.count))
+    } else {
+        String::new()
+    };
+    if sighting.line > 1 || found.count > 1 {
+        report.evidence.push(fact("in the log", format!("line {}{rank}{among}", grouped(sighting.line))));
+    }
+    if let Some((done, total)) = sighting.traceback.progress {
+        let text = format!("the last progress bar had reached {} of {}", grouped(done), grouped(total));
+        report.evidence.push(fact("when", text));
+    }
+    // The allocator's error opens with words that would otherwise be the driver's.
+    let is_news = |other: &&Sighting| signs::name(other.wording) != signs::name(sighting.wording);
+    for other in found.others.iter().filter(is_news) {
+        report
+            .evidence
+            .push(fact("also", format!("line {}: {}", grouped(other.line), signs::name(other.wording))));
+    }
+    if sighting.was_caught && sighting.wording != Wording::Retry {
+        report
+            .caveats
+            .push("The line reads as a warning, so the job may have caught the error and gone on.".into());
+    } else if found.lines_after > MANY_LINES {
+        let lines = counted(found.lines_after, "line", "lines");
+        report.caveats.push(format!("The log goes on for {lines}, so the job may have got over this."));
+    }
+}
+
+pub fn explain(source: impl Read) -> Result<Report, Refusal> {
+    let mut search = Search::default();
+    blocks::feed(source, &mut search)?;
+    let found = search.finish().ok_or_else(|| {
+        Refusal(
+            "has no out-of-memory message that dryfit knows. Give the job's standard error, where the message goes, \
+             or a memory snapshot."
+                .into(),
+        )
+    })?;
+    let sighting = &found.decisive;
+    let (figures, traceback, setting) = (&sighting.figures, &sighting.traceback, setting(sighting));
+    let (account, (file, line)) = (Account::of(figures), traceback.place.clone().unzip());
+
+    let mut report = Report::new(Source::Message);
+    report.verdict = if sighting.wording < Wording::NoAlgorithm { Verdict::Oom } else { Verdict::Unknown };
+    report.gpu.capacity_bytes = figures.capacity;
+    report.gpu.overhead_bytes = account.overhead();
+    report.oom = Some(OutOfMemory {
+        phase: traceback.phase(),
+        rank: sighting.rank,
+        device: figures.device,
+        requested_bytes: figures.requested,
+        file: file.clone(),
+        line,
+        ..OutOfMemory::default()
+    });
+    let findings = match sighting.wording {
+        Wording::Allocator => gpu::findings(&account, &setting),
+        _ => signs::findings(sighting),
+    };
+    report.findings =
+        findings.into_iter().map(|finding| Finding { file: file.clone(), line, ..finding }).collect();
+    report.evidence = account.facts();
+    report.caveats.push(match sighting.wording {
+        Wording::Allocator | Wording::Driver | Wording::NoAlgorithm | Wording::Retry => {
+            "A message shows one moment. It can't tell what the tensors are, whether they grew from step to step, or \
+             how much the whole step needs. A rehearsal can: add the job's arguments to the command below."
+                .into()
+        }
+        _ => "A message can't tell what held the memory, or how much was needed. The command below rehearses the job \
+              without a GPU, though with this machine's RAM and shared memory."
+            .into(),
+    });
+    if setting.backend != Backend::Cuda {
+        report
+            .caveats
+            .push("dryfit rehearses NVIDIA's cards, where kernels may need other amounts than here.".into());
+    }
+    describe_the_log(&mut report, &found);
+    command::suggest(&mut report, traceback.script.as_deref());
+    Ok(report)
+}

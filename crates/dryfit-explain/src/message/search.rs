@@ -1,0 +1,227 @@
+//! Finds the messages in a log, and the one that ended the job, in memory that doesn't grow with the log.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::figures::Figures;
+use super::lines::{self, Line, squeeze};
+use super::pattern;
+use super::traceback::{self, Traceback};
+use super::wordings::{self, Wording};
+
+/// How far a message may go on, wrapped at 40 columns or among other ranks' lines.
+const LINES_AFTER: usize = 120;
+const MESSAGE_BYTES: usize = 4000;
+/// How far back its traceback may start.
+const LINES_BEFORE: usize = 2000;
+const BYTES_BEFORE: usize = 1 << 20;
+/// The longest that a wording can be.
+const WORDING_BYTES: usize = 64;
+const KEPT_PER_WORDING: usize = 16;
+/// Messages this near the last one are part of the same failure, as when a launcher kills the other ranks.
+const AFTERMATH_LINES: u64 = 400;
+
+/// Tracebacks quote the source, and scripts test for these very words.
+static IS_CODE: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#"^[\s0-9>-]*(except\s.*:|((if|elif|raise|assert|return|or|and)\s|print\(|log\w*\.\w+\().*(".*"|'.*').*)\s*$"#,
+    )
+});
+static WAS_CAUGHT: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"(?i-u)\b(warn(ing)?|skipp(ed|ing)|retry(ing)?|recover(ed|ing)?|trying again)\b")
+});
+
+pub struct Sighting {
+    pub wording: Wording,
+    pub figures: Figures,
+    /// Squeezed, from the wording on.
+    pub message: String,
+    pub line: u64,
+    pub rank: Option<u32>,
+    pub traceback: Traceback,
+    /// Whether its line says that the job went on.
+    pub was_caught: bool,
+    /// The line's place among those that the log holds once it is unescaped.
+    position: u64,
+}
+
+pub struct Found {
+    pub decisive: Sighting,
+    /// The latest of each other wording.
+    pub others: Vec<Sighting>,
+    /// How many the log has of the decisive one's wording.
+    pub count: u64,
+    pub lines_after: u64,
+}
+
+#[derive(Default)]
+pub struct Search {
+    lines: Vec<Line>,
+    /// How many of `lines` have been searched.
+    searched: usize,
+    /// How many lines came before `lines`.
+    dropped: u64,
+    newlines: u64,
+    sightings: BTreeMap<Wording, Vec<Sighting>>,
+    counts: BTreeMap<Wording, u64>,
+    /// By rank, the position of the latest allocator's message that had its opening words.
+    openings: BTreeMap<Option<u32>, u64>,
+}
+
+impl Search {
+    pub fn read(&mut self, block: &[u8]) {
+        for text in String::from_utf8_lossy(block).split_inclusive('\n') {
+            lines::split(self.newlines + 1, text.trim_end(), &mut self.lines);
+            self.newlines += u64::from(text.ends_with('\n'));
+        }
+        // Long lines need fewer to follow them.
+        let mut bytes = 0;
+        let recent = self.lines.iter().rev().take(LINES_AFTER).take_while(|line| {
+            bytes += line.text.len();
+            bytes - line.text.len() < BYTES_BEFORE
+        });
+        self.search(self.lines.len() - recent.count());
+        let mut bytes = 0;
+        let history = self.lines[..self.searched].iter().rev().take(LINES_BEFORE).take_while(|line| {
+            bytes += line.text.len();
+            bytes < BYTES_BEFORE
+        });
+        self.forget(self.searched - history.count());
+    }
+
+    pub fn pass_over(&mut self, block: &[u8]) {
+        if !block.is_empty() {
+            self.search(self.lines.len());
+            self.forget(self.lines.len());
+            let newlines = memchr::memchr_iter(b'\n', block).count() as u64;
+            (self.newlines, self.dropped) = (self.newlines + newlines, self.dropped + newlines);
+        }
+    }
+
+    fn forget(&mut self, count: usize) {
+        self.lines.drain(..count);
+        (self.searched, self.dropped) = (self.searched - count, self.dropped + count as u64);
+    }
+
+    /// Adds the lines that continue line `index` to `text`, until that has `length` bytes.
+    fn continue_line(&self, index: usize, text: &mut String, length: usize) {
+        let first = &self.lines[index];
+        let is_its_rank =
+            |line: &&Line| line.rank.is_none() || first.rank.is_none() || line.rank == first.rank;
+        for line in self.lines[index + 1..].iter().take(LINES_AFTER).filter(is_its_rank) {
+            if text.len() >= length {
+                break;
+            }
+            let more = line.continuing(first);
+            let cut = (0..=more.len().min(2 * MESSAGE_BYTES)).rfind(|at| more.is_char_boundary(*at));
+            squeeze(&more[..cut.unwrap_or(0)], text);
+        }
+    }
+
+    /// The wordings that start in a line, and where.
+    fn wordings_in(&mut self, index: usize, text: &mut String) -> Vec<(Wording, usize)> {
+        let (line, position) = (&self.lines[index], self.dropped + index as u64);
+        text.clear();
+        squeeze(&line.text[..line.text.len() - line.body().len()], text);
+        let prefix = text.len();
+        squeeze(line.body(), text);
+        let (own, mut from, mut found) = (text.len(), 0, Vec::new());
+        found.extend(wordings::of_whole_line(&text[prefix..]).map(|wording| (wording, prefix)));
+        self.continue_line(index, text, own + WORDING_BYTES);
+        while let Some((wording, start, end)) =
+            wordings::find(text, from).filter(|(_, start, _)| *start < own)
+        {
+            from = end;
+            let opens = text[start..end].contains("memory");
+            let is_inside_another = self.openings.get(&line.rank).is_some_and(|at| position - at < 30);
+            if opens && matches!(wording, Wording::Allocator) || wording == Wording::HostAllocation {
+                self.openings.insert(line.rank, position);
+            } else if wording == Wording::Allocator {
+                if is_inside_another {
+                    continue;
+                }
+                self.openings.insert(line.rank, position);
+            }
+            let repeats =
+                wording != Wording::Allocator && found.last().is_some_and(|(last, _)| *last == wording);
+            if !repeats && !IS_CODE.is_match(line.body()) {
+                found.push((wording, start));
+            }
+        }
+        found
+    }
+
+    fn search(&mut self, until: usize) {
+        let (mut text, mut found) = (String::new(), BTreeMap::<_, Vec<_>>::new());
+        for index in self.searched..until {
+            for (wording, start) in self.wordings_in(index, &mut text) {
+                *self.counts.entry(wording).or_default() += 1;
+                found.entry(wording).or_default().push((index, start));
+            }
+        }
+        self.searched = self.searched.max(until);
+        for (wording, places) in found {
+            let latest = &places[places.len().saturating_sub(KEPT_PER_WORDING)..];
+            let new: Vec<_> =
+                latest.iter().map(|(index, start)| self.sighting(wording, *index, *start)).collect();
+            let kept = self.sightings.entry(wording).or_default();
+            kept.extend(new);
+            kept.drain(..kept.len().saturating_sub(KEPT_PER_WORDING));
+        }
+        let oldest = (self.dropped + self.searched as u64).saturating_sub(LINES_AFTER as u64);
+        self.openings.retain(|_, position| *position >= oldest);
+    }
+
+    fn sighting(&self, wording: Wording, index: usize, start: usize) -> Sighting {
+        let (line, mut text) = (&self.lines[index], String::new());
+        squeeze(&line.text, &mut text);
+        self.continue_line(index, &mut text, start + MESSAGE_BYTES);
+        // A message that has lost its start may begin in the middle of a figure.
+        let is_fragment =
+            ["hasatotal", "kib", "mib", "gib"].iter().any(|word| text[start..].starts_with(word));
+        let lead = text[..start].bytes().rev().take_while(|byte| b"0123456789.gpu".contains(byte)).count();
+        let start = start - if is_fragment { lead.min(12) } else { 0 };
+        let message = &text[start..text.len().min(start + MESSAGE_BYTES)];
+        Sighting {
+            wording,
+            figures: Figures::read(wording, message),
+            message: message.into(),
+            line: line.number,
+            rank: line.rank,
+            traceback: traceback::before(&self.lines[..=index]),
+            was_caught: line.text.len() < MESSAGE_BYTES && WAS_CAUGHT.is_match(&line.text),
+            position: self.dropped + index as u64,
+        }
+    }
+
+    pub fn finish(mut self) -> Option<Found> {
+        self.search(self.lines.len());
+        let mut all: Vec<_> = self.sightings.into_values().flatten().collect();
+        let is_final = |sighting: &Sighting| !sighting.was_caught && sighting.wording < Wording::NoAlgorithm;
+        // After one rank's traceback, a launcher may kill the others much later.
+        let has_crashed = all.iter().any(|sighting| is_final(sighting) && sighting.traceback.place.is_some());
+        let is_aftermath = |sighting: &Sighting| {
+            has_crashed && sighting.wording == Wording::Killed && sighting.traceback.place.is_none()
+        };
+        let rank = |sighting: &Sighting| (is_final(sighting), !is_aftermath(sighting), sighting.position);
+        let (.., last) = all.iter().map(rank).max()?;
+        let ending =
+            all.iter().enumerate().filter(|(_, sighting)| sighting.position + AFTERMATH_LINES >= last);
+        let (index, _) = ending.max_by_key(|(_, sighting)| {
+            let weight = std::cmp::Reverse(sighting.wording);
+            (is_final(sighting), weight, sighting.figures.completeness(), sighting.position)
+        })?;
+        let decisive = all.remove(index);
+        all.reverse();
+        all.retain(|sighting| sighting.wording != decisive.wording);
+        all.dedup_by_key(|sighting| sighting.wording);
+        Some(Found {
+            count: self.counts[&decisive.wording],
+            lines_after: self.dropped + self.lines.len() as u64 - decisive.position - 1,
+            others: all,
+            decisive,
+        })
+    }
+}

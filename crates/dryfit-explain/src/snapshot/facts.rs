@@ -1,0 +1,134 @@
+//! What a snapshot records, and how far its analysis can be trusted.
+
+use std::collections::BTreeSet;
+
+use dryfit_core::report::{Fact, counted};
+use dryfit_core::size::show;
+
+use super::contents::{Card, Contents, Segment};
+use super::places::Places;
+use super::replay::{Replayed, Shortage};
+use crate::fact;
+
+fn largest_gap(segment: &Segment) -> u64 {
+    let starts = segment.blocks.iter().map(|block| block.address).chain([segment.address + segment.bytes]);
+    let ends =
+        [segment.address].into_iter().chain(segment.blocks.iter().map(|block| block.address + block.bytes));
+    starts.zip(ends).map(|(start, end)| start.saturating_sub(end)).max().unwrap_or(0)
+}
+
+fn last_state(card: &Card) -> String {
+    let reserved = |test: fn(&Segment) -> bool| {
+        card.segments.iter().filter(|segment| test(segment)).map(|segment| segment.bytes).sum::<u64>()
+    };
+    let in_use = |is_allocated| {
+        card.blocks().filter(|block| block.is_allocated == is_allocated).map(|block| block.bytes).sum::<u64>()
+    };
+    let mut text = format!(
+        "{} allocated, {} reserved in {}",
+        show(in_use(true)),
+        show(reserved(|_| true)),
+        counted(card.segments.len() as u64, "segment", "segments")
+    );
+    let streams: BTreeSet<_> = card.segments.iter().map(|segment| segment.stream).collect();
+    if streams.len() > 1 {
+        text += &format!(" on {} streams, which don't share free blocks", streams.len());
+    }
+    let pinned = card.segments.iter().filter(|segment| !segment.blocks.is_empty());
+    let remarks = [
+        (reserved(|segment| segment.is_expandable), "is in expandable segments"),
+        (reserved(|segment| segment.is_private), "is in private pools, as of CUDA graphs"),
+        (in_use(false), "has been freed but waits for another stream"),
+        (reserved(|segment| segment.blocks.is_empty()), "is in empty segments"),
+        (pinned.map(largest_gap).max().unwrap_or(0), "is the largest gap in a segment in use"),
+    ];
+    for (bytes, remark) in remarks.into_iter().filter(|(bytes, _)| *bytes > 0) {
+        text += &format!("; {} {remark}", show(bytes));
+    }
+    text
+}
+
+fn shortage_text(Shortage { requested, allocated, reserved, free }: Shortage) -> String {
+    let free = free.map(|bytes| format!(" and {} free on the card", show(bytes))).unwrap_or_default();
+    format!(
+        "{} asked for, with {} allocated, {} reserved{free}",
+        show(requested),
+        show(allocated),
+        show(reserved)
+    )
+}
+
+pub fn evidence(contents: &Contents, card: &Card, replayed: &Replayed) -> Vec<Fact> {
+    let mut trace = match card.trace().len() as u64 {
+        0 => "none".into(),
+        events => counted(events, "event", "events"),
+    };
+    if contents.cards.len() > 1 || card.index > 0 {
+        trace += &format!(" on GPU {}", card.index);
+    }
+    let process = &replayed.process;
+    let counts = [
+        (process.backward_passes, "backward pass", "backward passes"),
+        (process.steps, "optimizer step", "optimizer steps"),
+        (replayed.failures as u64, "failed allocation", "failed allocations"),
+    ];
+    for (count, one, many) in counts.into_iter().filter(|(count, ..)| *count > 0) {
+        trace += &format!(", {}", counted(count, one, many));
+    }
+    let mut facts = vec![fact("trace", trace)];
+    facts.extend(replayed.last_shortage.map(|shortage| fact("on failing", shortage_text(shortage))));
+    facts.push(fact("at the end", last_state(card)));
+    facts.extend(contents.rules.settings.clone().map(|settings| fact("settings", settings)));
+    facts
+}
+
+pub fn caveats(contents: &Contents, places: &Places, card: &Card, replayed: &Replayed) -> Vec<String> {
+    let record = "Call torch.cuda.memory._record_memory_history() before the model is made";
+    let mut caveats = Vec::new();
+    if card.trace().len() == 0 {
+        caveats.push(format!(
+            "There is no trace, so the peak is a lower bound: it is what was held when the snapshot was taken. {record}."
+        ));
+    } else if !replayed.leads_to_the_snapshot {
+        caveats.push(
+            "The trace doesn't lead to the snapshot's segments: recording stopped early or skipped some actions. \
+             So the peak is a lower bound, and the sizes of blocks may be slightly off."
+                .into(),
+        );
+    } else if !replayed.starts_empty {
+        caveats.push(format!(
+            "The trace starts late or has wrapped, so the peak is a lower bound: it is that of the recorded part, \
+             with what was already alive. {record}, with a larger max_entries."
+        ));
+    }
+    if replayed.surprises > 0 {
+        caveats.push(format!(
+            "The allocator's rules, as the snapshot gives them, miss the size of {} that lasted to the end. Blocks \
+             that were freed before may be off too, and so may the peak.",
+            counted(replayed.surprises, "block", "blocks")
+        ));
+    }
+    if !places.has_frames() {
+        caveats.push(
+            "There are no stacks, so what the blocks hold is unknown. Record with context=\"all\", the default."
+                .into(),
+        );
+    } else {
+        if replayed.nameless_bytes > replayed.peak_allocated / 100 {
+            caveats.push(format!(
+                "{} was allocated before the trace, with no stack. It counts as other, unless the way that it was \
+                 freed shows more. A model's parameters are usually part of it.",
+                show(replayed.nameless_bytes)
+            ));
+        }
+        caveats.push(
+            "A snapshot has no shapes or labels. Phases, steps and what each block holds are inferred from stacks \
+             and lifetimes, and a module is named after its file."
+                .into(),
+        );
+    }
+    if contents.has_host_memory {
+        caveats.push("The snapshot's pinned host memory is left out.".into());
+    }
+    caveats
+}

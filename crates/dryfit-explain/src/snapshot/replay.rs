@@ -1,0 +1,253 @@
+//! Plays one card's trace through the allocator's rules, so that each block has the size that it really had.
+
+use std::collections::BTreeSet;
+
+use dryfit_core::analysis::Process;
+use foldhash::HashMap;
+
+use super::contents::{Card, Contents, Entry, MAX_BYTES, damaged};
+use super::pickle::Action;
+use super::places::Places;
+use super::ranges::{Range, Ranges};
+use super::rules::{Rules, SMALL_SIZE};
+use super::start::{Start, State};
+use super::story::{Birth, NewBlock, Story};
+use crate::Refusal;
+use crate::frames::Activity;
+
+/// An expandable segment's pages, in the large pool and in the small one.
+const PAGE_BYTES: [u64; 2] = [20 << 20, 2 << 20];
+/// A range of more pages is kept as fewer, bigger ones.
+const MAX_PAGES: u64 = 4096;
+/// After so many, ranges are kept whole. Only a made-up trace gets there.
+const PAGE_BUDGET: u64 = 4 << 20;
+
+/// Each failure costs the analysis a look at every live block, and only the last can be fatal.
+const ANALYSED_FAILURES: usize = 4;
+
+/// The moment of an `OutOfMemoryError`.
+#[derive(Clone, Copy)]
+pub struct Shortage {
+    pub requested: u64,
+    pub allocated: u64,
+    pub reserved: u64,
+    pub free: Option<u64>,
+}
+
+pub struct Replayed {
+    pub index: u8,
+    pub process: Process,
+    pub peak_allocated: u64,
+    pub peak_reserved: u64,
+    pub starts_empty: bool,
+    pub leads_to_the_snapshot: bool,
+    /// Allocated before the trace, by code that the snapshot doesn't name.
+    pub nameless_bytes: u64,
+    /// Blocks that turned out to have another size than the rules give.
+    pub surprises: u64,
+    pub failures: usize,
+    pub last_shortage: Option<Shortage>,
+}
+
+struct Live {
+    bytes: u64,
+    /// Absent once it no longer counts as allocated.
+    birth: Option<Birth>,
+}
+
+struct Replay<'a> {
+    rules: &'a Rules,
+    story: Story<'a>,
+    ranges: Ranges,
+    live: HashMap<u64, Live>,
+    /// Where the large pool's blocks start.
+    large: BTreeSet<u64>,
+    /// The setting can change during a run, so this follows how the latest memory was reserved.
+    expands: bool,
+    allocated: u64,
+    peak_reserved: u64,
+    pages_made: u64,
+}
+
+impl Replay<'_> {
+    fn reserve(&mut self, range: Range) {
+        self.release(range);
+        let page = PAGE_BYTES.into_iter().find(|page| range.bytes().is_multiple_of(*page));
+        let page = page.filter(|_| range.is_expandable && self.pages_made < PAGE_BUDGET);
+        let page = page.map_or(range.bytes(), |page| page * (range.bytes() / page).div_ceil(MAX_PAGES));
+        for start in (range.start..range.end).step_by(page.max(1) as usize) {
+            let piece = Range { start, end: range.end.min(start + page), ..range };
+            self.ranges.add(piece);
+            self.story.reserve(piece);
+            self.pages_made += 1;
+        }
+        self.peak_reserved = self.peak_reserved.max(self.ranges.bytes);
+    }
+
+    fn release(&mut self, hole: Range) {
+        for range in self.ranges.remove(hole) {
+            self.story.release(range);
+            range.without(hole).for_each(|rest| self.story.reserve(rest));
+        }
+    }
+
+    fn block_size(&self, address: u64, requested: u64) -> u64 {
+        let rounded = self.rules.rounded(requested);
+        if rounded <= SMALL_SIZE || self.expands {
+            return rounded;
+        }
+        let Some(segment) = self.ranges.containing(address).filter(|range| !range.is_expandable) else {
+            return rounded;
+        };
+        let next = self.large.range(address + 1..).next().map_or(segment.end, |next| segment.end.min(*next));
+        self.rules.large_block(rounded, next - address)
+    }
+
+    fn occupy(&mut self, address: u64, bytes: u64, birth: Option<Birth>) {
+        if bytes > SMALL_SIZE {
+            self.large.insert(address);
+        }
+        self.allocated += birth.map_or(0, |_| bytes);
+        self.live.insert(address, Live { bytes, birth });
+    }
+
+    fn free(&mut self, address: u64, stack: u32, vacates: bool) {
+        let Some(block) = self.live.get_mut(&address) else { return };
+        let bytes = block.bytes;
+        if let Some(birth) = block.birth.take() {
+            self.allocated -= bytes;
+            self.story.free(address, birth, stack);
+        }
+        if vacates {
+            self.live.remove(&address);
+            if bytes > SMALL_SIZE {
+                self.large.remove(&address);
+            }
+        }
+    }
+
+    fn new_block(&self, address: u64, bytes: u64, requested: u64, stack: u32) -> NewBlock {
+        // A trace that leaves out segments still can't have reserved less than it allocated.
+        let reserved = self.ranges.bytes.max(self.allocated + bytes);
+        NewBlock { address, bytes, requested, stack, reserved }
+    }
+
+    /// Returns whether the block has the size that the rules give.
+    fn allocate(&mut self, entry: Entry, known_size: Option<u64>) -> bool {
+        self.free(entry.address, 0, true);
+        let bytes = self.block_size(entry.address, entry.bytes);
+        let block = self.new_block(entry.address, known_size.unwrap_or(bytes), entry.bytes, entry.stack);
+        let birth = self.story.allocate(block);
+        self.occupy(block.address, block.bytes, Some(birth));
+        block.bytes == bytes
+    }
+
+    /// Puts `state` in the place of all that is there. Returns the allocated bytes that have no stack.
+    fn jump_to(&mut self, state: &State) -> Result<u64, Refusal> {
+        let addresses: BTreeSet<_> = self.live.keys().copied().collect();
+        addresses.into_iter().for_each(|address| self.free(address, 0, true));
+        self.release(Range { start: 0, end: u64::MAX, is_expandable: false });
+        state.ranges.iter().for_each(|range| self.reserve(range));
+        let mut blocks: Vec<_> = state.blocks.iter().collect();
+        blocks.sort_unstable_by_key(|(address, _)| **address);
+        // In the large pool, a gap too small to have been split off belongs to the block before it.
+        let large = blocks.iter().filter(|(_, block)| block.bytes.unwrap_or(block.requested) > SMALL_SIZE);
+        self.large.extend(large.map(|(address, _)| **address));
+        let mut nameless = 0;
+        for (&address, block) in blocks {
+            let bytes = block.bytes.unwrap_or_else(|| self.block_size(address, block.requested));
+            let new = self.new_block(address, bytes, block.requested, block.stack);
+            let birth = block.is_allocated.then(|| self.story.inherit(new));
+            nameless += if block.is_allocated && block.stack == 0 { bytes } else { 0 };
+            self.occupy(address, bytes, birth);
+            self.check()?;
+        }
+        Ok(nameless)
+    }
+
+    fn check(&self) -> Result<(), Refusal> {
+        if self.allocated.max(self.ranges.bytes) > MAX_BYTES {
+            return Err(damaged("its trace adds up to more than 64 TiB"));
+        }
+        Ok(())
+    }
+}
+
+pub fn replay(contents: &Contents, card: &Card, places: &Places) -> Result<Replayed, Refusal> {
+    let mut start = Start::find(card);
+    let reserves = [Action::SegmentAlloc, Action::SegmentMap];
+    let first_reservation = card.trace().map(|entry| entry.action).find(|action| reserves.contains(action));
+    let mut replay = Replay {
+        rules: &contents.rules,
+        story: Story::new(card.index, places),
+        ranges: Ranges::default(),
+        live: HashMap::default(),
+        large: BTreeSet::new(),
+        expands: contents.rules.expandable && first_reservation != Some(Action::SegmentAlloc),
+        allocated: 0,
+        peak_reserved: 0,
+        pages_made: 0,
+    };
+    // Without its frees, a trace would only ever rise.
+    let has_frees = card.trace().any(|entry| entry.action == start.frees.vacates);
+    let is_usable = has_frees || start.lost_blocks == 0 || card.segments.is_empty();
+    let mut nameless_bytes = replay.jump_to(&start.state)?;
+    let activity = |entry: Entry| places.by_stack[entry.stack as usize].activity;
+    replay.story.begin(card.trace().any(|entry| activity(entry) == Some(Activity::Updating)));
+    let failures = card.trace().filter(|entry| entry.action == Action::OutOfMemory).count();
+    let (mut surprises, mut last_shortage, mut failures_left) = (0, None, failures);
+    let began = card.trace().next().map_or(0, |entry| entry.time);
+    let mut step_times = contents.step_times.iter().skip_while(|time| **time < began).peekable();
+    for (position, entry) in card.trace().enumerate() {
+        while step_times.next_if(|time| **time < entry.time).is_some() {
+            replay.story.end_step();
+        }
+        let range = || Range::new(entry.address, entry.bytes, entry.action == Action::SegmentMap);
+        match entry.action {
+            Action::Alloc if is_usable => {
+                let known = start.known_sizes.pop_if(|(at, _)| *at == position).map(|(_, bytes)| bytes);
+                surprises += u64::from(!replay.allocate(entry, known));
+                replay.check()?;
+            }
+            Action::FreeRequested | Action::FreeCompleted => {
+                replay.free(entry.address, entry.stack, entry.action == start.frees.vacates)
+            }
+            Action::SegmentAlloc | Action::SegmentMap => {
+                replay.expands = entry.action == Action::SegmentMap;
+                replay.reserve(range());
+                replay.check()?;
+            }
+            Action::SegmentFree | Action::SegmentUnmap => replay.release(range()),
+            Action::OutOfMemory if failures_left > ANALYSED_FAILURES => failures_left -= 1,
+            Action::OutOfMemory => {
+                replay.story.fail(entry.bytes, entry.stack);
+                last_shortage = Some(Shortage {
+                    requested: entry.bytes,
+                    allocated: replay.allocated,
+                    reserved: replay.ranges.bytes.max(replay.allocated),
+                    free: card.free_bytes_at(position),
+                });
+            }
+            Action::Alloc | Action::Other => {}
+        }
+    }
+    replay.story.end(step_times.next().is_some() && began > 0);
+    if !start.leads_to_the_snapshot() && !card.segments.is_empty() {
+        nameless_bytes = replay.jump_to(&State::last(card))?;
+    }
+    let mut process = replay.story.into_process();
+    let device = process.devices.entry(card.index).or_default();
+    device.peak_reserved = device.peak_reserved.max(replay.peak_reserved);
+    Ok(Replayed {
+        index: card.index,
+        peak_allocated: device.peak.allocated,
+        peak_reserved: device.peak_reserved,
+        starts_empty: start.state.is_empty() && card.trace().len() > 0,
+        leads_to_the_snapshot: start.leads_to_the_snapshot(),
+        process,
+        nameless_bytes,
+        surprises,
+        failures,
+        last_shortage,
+    })
+}

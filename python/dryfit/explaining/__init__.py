@@ -1,0 +1,1 @@
+"""`dryfit explain`. The work is done in Rust, and torch is never imported."""
