@@ -1,0 +1,119 @@
+"""Saves a memory snapshot of each situation, and beside it what PyTorch's own counters said."""
+
+import gc
+import json
+import random
+from pathlib import Path
+
+import torch
+from torch import nn
+
+MIB = 1 << 20
+
+
+def record(**options):
+    torch.cuda.memory._record_memory_history(**{"stacks": "python", **options})
+
+
+def empty(size, device=0):
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def churn(kept=None, turns=600, devices=1, streams=(None,)):
+    """Sizes from both pools, freed in no order, so that blocks are split, merged and left whole."""
+    dice, kept = random.Random(turns), kept or []
+    for _ in range(turns):
+        with torch.cuda.stream(dice.choice(streams)):
+            kept.append(empty(int(2 ** dice.uniform(6, 27)), dice.randrange(devices)))
+        if user := dice.choice(streams):
+            kept[-1].record_stream(user)
+        if dice.random() < 0.02:
+            torch.cuda.empty_cache()
+        if len(kept) > 40:
+            # Few are left at the end, where the snapshot would give their sizes away.
+            kept = dice.sample(kept, 3) if dice.random() < 0.1 else dice.sample(kept, 40)
+    return kept[:3]
+
+
+def train(rows, steps=3, keep=lambda loss: None):
+    model = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(1024, 1024), nn.GELU()))).cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(steps):
+        outputs = model(torch.empty(rows, 1024, device="cuda"))
+        outputs.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        keep(outputs)
+    return model, optimizer
+
+
+def late_start():
+    kept = churn(turns=100)
+    record()
+    torch.cuda.reset_peak_memory_stats()
+    return churn(kept)
+
+
+def private_pool():
+    kept, pool = churn(turns=100), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        return kept, [empty(30 * MIB + 1) for _ in range(3)], pool
+
+
+def leak():
+    kept = []
+    train(rows=200_000, steps=100, keep=lambda outputs: kept.append(outputs.detach()))
+
+
+def splinters():
+    pins = []
+    for _ in range(12):
+        empty(1024 * MIB)
+        pins.append((empty(600 * MIB), empty(300 * MIB)))
+    pins = [second for _, second in pins]
+    empty(4096 * MIB)
+
+
+def save(name, situation, settings="", **recording):
+    torch._C._accelerator_setAllocatorSettings(settings or "expandable_segments:False")
+    record(**recording)
+    error = None
+    try:
+        kept = situation()  # noqa: F841
+    except torch.OutOfMemoryError as caught:
+        error = caught
+    torch.cuda.memory._dump_snapshot(f"{name}.pickle")
+    counters = (torch.cuda.max_memory_allocated, torch.cuda.max_memory_reserved)
+    peaks = [[counter(device) for counter in counters] for device in range(2)]
+    Path(f"{name}.json").write_text(json.dumps({"peaks": peaks, "error": error and str(error)}))
+
+
+def start_afresh():
+    record(enabled=None)
+    torch._C._cuda_clearCublasWorkspaces()
+    gc.collect()
+    torch.cuda.empty_cache()
+    for device in range(2):
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+torch.cuda.init()
+for name, situation, settings, recording in [
+    ("plain", churn, "", {}),
+    ("no_stacks", churn, "", {"context": None}),
+    ("devices", lambda: churn(devices=2), "", {}),
+    ("streams", lambda: churn(streams=(None, torch.cuda.Stream())), "", {}),
+    ("expandable", churn, "expandable_segments:True", {}),
+    ("max_split", churn, "expandable_segments:False,max_split_size_mb:32", {}),
+    ("divisions", churn, "roundup_power2_divisions:[16:2,>:8]", {}),
+    ("private_pool", private_pool, "", {}),
+    ("late_start", late_start, "", {"enabled": None}),
+    ("wrapped", churn, "", {"max_entries": 300}),
+    ("no_trace", churn, "", {"enabled": None}),
+    ("training", lambda: train(rows=20_000), "", {}),
+    ("too_big", lambda: train(rows=600_000), "", {}),
+    ("leak", leak, "", {}),
+    ("splinters", splinters, "", {}),
+]:
+    save(name, situation, settings, **recording)
+    start_afresh()
