@@ -18,6 +18,7 @@ def pad(texts: list[Tensor]) -> Tensor:
 
 
 def main() -> None:
+    torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     lengths = (100 * torch.randn(3000).exp()).clamp(1, 2000).long()
     texts = [torch.randint(1, VOCABULARY, (length,)) for length in lengths.tolist()]

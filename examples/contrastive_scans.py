@@ -25,6 +25,7 @@ class Volume(nn.Module):
 
 
 def main() -> None:
+    torch.manual_seed(0)
     parser = argparse.ArgumentParser()
     parser.add_argument("--scans", type=int, default=128)
     parser.add_argument("--one-by-one", action="store_true", help="call the encoder once for each scan")

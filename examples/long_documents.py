@@ -27,6 +27,7 @@ class Topics(nn.Module):
 
 
 def main() -> None:
+    torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = Topics().to(device)
     optimizer = torch.optim.Adam(model.parameters())

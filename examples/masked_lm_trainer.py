@@ -23,6 +23,7 @@ def mask_some(texts: list[Tensor]) -> dict[str, Tensor]:
 
 
 def main() -> None:
+    torch.manual_seed(0)
     lengths = [*torch.randint(20, 100, (639,)).tolist(), 512]
     texts = [torch.randint(MASK + 1, VOCABULARY, (length,)) for length in lengths]
     config = AutoConfig.for_model("roberta", vocab_size=VOCABULARY, max_position_embeddings=514)

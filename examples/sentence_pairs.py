@@ -23,6 +23,7 @@ def sentences(count: int, longest: int) -> list[str]:
 
 
 def main() -> None:
+    random.seed(0)
     parser = argparse.ArgumentParser()
     parser.add_argument("--batch-size", type=int, default=8192)
     size = parser.parse_args().batch_size

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def main() -> None:
+    torch.manual_seed(0)
     accelerator = Accelerator(mixed_precision="fp16" if torch.cuda.is_available() else "no")
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2"))
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))

@@ -33,6 +33,7 @@ class Retriever(LightningModule):
 
 
 def main() -> None:
+    torch.manual_seed(0)
     parser = argparse.ArgumentParser()
     parser.add_argument("--batch-size", type=int, default=256)
     triplets = TensorDataset(*torch.randint(32_000, (3, 8192, TOKENS)))

@@ -1,6 +1,7 @@
 """The memory that `chunk` and `backward` use, and real out-of-memory errors."""
 
 import gc
+import random
 import re
 
 import dryfit
@@ -178,6 +179,44 @@ def test_chunk_keeps_nothing_at_first_and_later_what_fits():
     assert min(held[1:]) > 0.65 * card()
     assert recomputed[0] == 400
     assert all(0 < rows <= 220 for rows in recomputed[1:])
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(1000, 384)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(384, 12, 1536, 0, "gelu", batch_first=True) for _ in range(6)
+        )
+
+    def forward(self, tokens, attention_mask):
+        states = self.embed(tokens)
+        for block in self.blocks:
+            states = block(states, src_key_padding_mask=attention_mask == 0)
+        return states[:, 0].clone()
+
+
+def test_chunk_survives_the_gaps_that_changing_shapes_leave():
+    """With this seed, a small temporary would land in the last big block of a recomputed piece."""
+    draw, model = random.Random(4), dryfit.chunk(Attending().cuda())
+    rows = draw.randint(1500, 3500)
+    for _ in range(2):
+        questions, answers = (batch_of([draw.randint(5, most) for _ in range(rows)]) for most in (22, 122))
+        (model(*questions) @ model(*answers).T).mean().backward()
+        model.zero_grad()
+
+
+@pytest.mark.parametrize("towers", [1, 2])
+def test_kept_activations_make_way_where_only_gaps_are_free(towers):
+    models, batch = [dryfit.chunk(Encoder()) for _ in range(towers)], batch_of([512] * 40)
+    for step in range(2):
+        loss = sum(models[0](*batch).mean() for _ in range(4)) + models[-1](*batch).mean()
+        if step:
+            torch.cuda.empty_cache()
+            # Each segment of 20 MiB is pinned by a tenth of it.
+            blocks = [take(2 << 20) for _ in range(torch.cuda.mem_get_info()[0] // (20 << 20) * 10)]
+            blocks[:] = blocks[::10]
+        loss.backward()
 
 
 def test_chunk_leaves_room_for_the_rest_of_the_step():

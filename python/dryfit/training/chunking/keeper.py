@@ -32,6 +32,9 @@ _OUTSIDE_MARGIN = 1.5
 # Until a step has been seen, this share of the room is left for what the rest of it holds during backward.
 _FIRST_STEP_MARGIN = 0.05
 _SHARE_WHEN_SHORT = 0.4
+# A small temporary can land in the block that a big one is about to need. So backward starts with one big
+# block to spare, up to this share of the room.
+_MOST_TO_SPARE = 0.05
 
 _keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
 
@@ -46,9 +49,19 @@ class _Piece:
     # Then it is recomputed several times, for a part of its activations each.
     is_short_of_room: bool = False
     held: int = 0
+    largest: int = 0
     load: float = 0
     # Besides activations, when its backward began.
     in_use: int = 0
+
+    def note_held(self, tape: Tape) -> None:
+        sizes = tape.held_sizes()
+        self.held, self.largest = sum(sizes), max(sizes, default=0)
+
+    @property
+    def temporaries(self) -> int:
+        """What its backward takes beside its activations."""
+        return max((self.step.bytes or 0) - self.held, 0)
 
 
 class Keeper:
@@ -67,6 +80,7 @@ class Keeper:
         self._mark: dict[str, int] | None = None
         self._parameters: list[Any] = []
         self._places: GradientPlaces | None = None
+        self._cached_shape: tuple[int, ...] = ()
         _keepers.add(self)
         _explain_backward_failures()
 
@@ -88,7 +102,7 @@ class Keeper:
             # Nothing tells what the rest of the step takes, and running out of RAM is fatal.
             self._shrink(lambda: self._held() > room.free_ram())
             return
-        self._shrink(lambda: room.free() < self._outside * _OUTSIDE_MARGIN)
+        self._shrink(lambda: min(room.free(), room.free_for_big_blocks()) < self._outside * _OUTSIDE_MARGIN)
         free = room.free_on_card() + self._held() + self._place_bytes() - self._gradient_bytes
         for piece in self._pieces.values():
             # Memory may have gone since the piece was planned.
@@ -115,13 +129,24 @@ class Keeper:
         if self._places is None and schedule.is_tight(step):
             self._places = GradientPlaces(self._device, self._parameters)
         # Ranks that chose differently would disagree on backward's collectives.
-        return self._has_seen_step and not schedule.model.is_sharded
+        may_keep = self._has_seen_step and not schedule.model.is_sharded
+        if may_keep:
+            self._prepare_cache(step, schedule.is_tight(step))
+        return may_keep
+
+    def _prepare_cache(self, step: Step, is_tight: bool) -> None:
+        """Blocks cut for another shape would leave a gap beside each activation."""
+        shape = (len(step.rows), *step.widths)
+        if is_tight and shape != self._cached_shape:
+            torch.cuda.empty_cache()
+        self._cached_shape = shape
 
     def add(self, tape: Tape, step: Step, schedule: Schedule, *, is_kept: bool) -> None:
         piece = _Piece(step, schedule.job, schedule.planned_room + self._late, schedule.is_tight(step))
         self._pieces[tape] = piece
         if is_kept:
-            piece.held, piece.load = sum(tape.held_sizes()), schedule.job.planner.load(step) or 0
+            piece.note_held(tape)
+            piece.load = schedule.job.planner.load(step) or 0
             self._kept.append(weakref.ref(tape))
 
     def catch_gradients_of(self, output: Any) -> None:
@@ -137,13 +162,31 @@ class Keeper:
     def on_use(self, tape: Tape) -> None:
         # A forward that differentiates uses its tape before it is added.
         if piece := self._pieces.get(tape):
-            if piece is not self._in_backward:
-                piece.in_use = self._room.in_use(self._held())
-            # The graph's hooks hold the places from here on.
-            self._in_backward, self._places = piece, None
             if self._is_in_forward:
                 self._note_outside()
                 self._is_in_forward, self._has_seen_step = False, True
+            if piece is not self._in_backward:
+                piece.in_use = self._room.in_use(self._held())
+                self._clear_way_for(tape, piece)
+            # The graph's hooks hold the places from here on.
+            self._in_backward, self._places = piece, None
+
+    def _clear_way_for(self, tape: Tape, piece: _Piece) -> None:
+        """Gives up kept activations until this piece's backward has room: others' first, and then its own."""
+        if self._device.type != "cuda" or self._is_spread or piece.step.bytes is None:
+            return
+        if weakref.ref(tape) not in self._kept:
+            return
+        for keeper in _keepers:
+            if keeper._kept and keeper._device == self._device and not keeper._is_spread:
+                keeper._shrink(lambda: not self._has_room_for_backward(piece), but=tape)
+        if not self._has_room_for_backward(piece):
+            self.drop_all()
+            piece.is_tight = True
+
+    def _has_room_for_backward(self, piece: _Piece) -> bool:
+        spare = min(piece.largest, piece.room * _MOST_TO_SPARE)
+        return self._room.free_for_big_blocks() >= piece.temporaries + spare
 
     def refill(self, tape: Tape) -> None:
         piece = self._pieces.get(tape)
@@ -158,11 +201,12 @@ class Keeper:
         if self._is_sharded:
             # A second run on one rank would put its collectives out of step.
             piece.is_tight = piece.is_short_of_room = False
+        self._prepare_cache(piece.step, piece.is_tight)
         if piece.is_tight and not piece.is_short_of_room:
             # This is the last moment at which a failure can be caught. The cached blocks may be cut for
             # other sizes, so the second try starts from none.
-            for _ in range(2):
-                if self._recomputes_with_room_to_spare(tape, piece):
+            for is_cache_empty in (False, True):
+                if self._recomputes_with_room_to_spare(tape, piece, is_cache_empty):
                     return
                 drop_all_activations()
                 self._kept.append(weakref.ref(tape))
@@ -170,16 +214,21 @@ class Keeper:
             # If the memory is there, it is too fragmented.
             piece.is_short_of_room = self._room.free_on_card() >= (piece.step.bytes or 0)
         tape.recompute(self._room.free() * _SHARE_WHEN_SHORT if piece.is_short_of_room else math.inf)
-        piece.held = sum(tape.held_sizes())
+        piece.note_held(tape)
 
-    def _recomputes_with_room_to_spare(self, tape: Tape, piece: _Piece) -> bool:
+    def _recomputes_with_room_to_spare(self, tape: Tape, piece: _Piece, is_cache_empty: bool) -> bool:
         try:
             tape.recompute()
         except torch.OutOfMemoryError:
             return False
-        sizes = tape.held_sizes()
-        piece.held = max(piece.held, sum(sizes))
-        return can_allocate(self._device, (piece.step.bytes or 0) - piece.held, max(sizes, default=0))
+        piece.note_held(tape)
+        if self._has_room_for_backward(piece):
+            return True
+        if not is_cache_empty or not can_allocate(self._device, piece.temporaries, piece.largest):
+            return False
+        # Small temporaries would cut the trial's blocks.
+        torch.cuda.empty_cache()
+        return True
 
     def _note_outside(self) -> None:
         if self._mark:
@@ -196,10 +245,13 @@ class Keeper:
     def _place_bytes(self) -> int:
         return total_bytes(self._places.places.values()) if self._places else 0
 
-    def _shrink(self, is_too_much: Callable[[], bool]) -> None:
+    def _shrink(self, is_too_much: Callable[[], bool], but: Tape | None = None) -> None:
         self._kept = deque(reference for reference in self._kept if reference())
-        while self._kept and is_too_much():
-            if tape := self._kept.popleft()():
+        for reference in list(self._kept):
+            if (tape := reference()) and tape is not but:
+                if not is_too_much():
+                    return
+                self._kept.remove(reference)
                 tape.drop()
 
     def _advise(self, piece: _Piece) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dryfit import _core
-from dryfit._torch_private.autograd import allocator_counters
+from dryfit._torch_private.autograd import allocator_counters, stranded_bytes
 from dryfit.errors import UsageError
 from dryfit.training.memory.limits import Limits
 from dryfit.training.model import Model, total_bytes
@@ -86,6 +86,10 @@ class Room:
     def free_on_card(self) -> float:
         """Whatever `memory=` says."""
         return self._card() - self.in_use()
+
+    def free_for_big_blocks(self) -> float:
+        """Without the gaps between blocks in use, which only smaller tensors can fill."""
+        return self.free_on_card() - stranded_bytes(self._device)
 
     def missing_gradients(self) -> int:
         return total_bytes(parameter for parameter in self._model.trainable if parameter.grad is None)
