@@ -27,6 +27,10 @@ class Report(Fields):
     def __str__(self) -> str:
         return self._text
 
+    def __repr__(self) -> str:
+        # The charts' thousands of numbers would bury the rest, in a notebook or a failed assertion.
+        return repr({name: value for name, value in self.items() if name != "details"})
+
     def __bool__(self) -> bool:
         # Otherwise `assert dryfit.rehearse(...)` would pass whatever the verdict.
         return bool(self["verdict"] == "fits")

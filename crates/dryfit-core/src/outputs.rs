@@ -33,12 +33,19 @@ pub fn is_our_page(path: &Path) -> bool {
     String::from_utf8_lossy(&head(path)).contains(r#"<meta name="generator" content="dryfit">"#)
 }
 
+fn ends_in(path: &Path, endings: &[&str]) -> bool {
+    path.extension().is_some_and(|ending| endings.iter().any(|ours| ending.eq_ignore_ascii_case(ours)))
+}
+
 /// `--html train.sh` and `--html *.csv` leave the page's name out, and would lose the user a file.
 fn holds_no_page(path: &Path) -> bool {
-    let is_named_so = path
-        .extension()
-        .is_some_and(|ending| ["html", "htm"].iter().any(|ours| ending.eq_ignore_ascii_case(ours)));
-    !is_named_so && !head(path).is_empty() && !is_our_page(path)
+    !ends_in(path, &["html", "htm"]) && !head(path).is_empty() && !is_our_page(path)
+}
+
+/// The same for `--json train.sh`.
+pub fn holds_no_report(path: &Path) -> bool {
+    let head = head(path);
+    !ends_in(path, &["json"]) && !head.is_empty() && !head.starts_with(b"{\n  \"schema\"")
 }
 
 /// Where `path` leads, though it may not exist yet.
@@ -97,7 +104,7 @@ pub fn check(
     let mut targets = Vec::new();
     for output @ &Output { flag, path, example } in outputs {
         let is_users = || {
-            let is_script = path.extension().is_some_and(|ending| ending == "py");
+            let is_script = ends_in(path, &["py"]);
             is_script || (flag == "--html" && holds_no_page(path)) || is_precious(output)
         };
         if is_among(path, inputs) || (!is_stream(path) && is_users()) {

@@ -12,7 +12,8 @@ use crate::to_python;
 pub fn check_outputs(outputs: Vec<(String, PathBuf, String)>, inputs: Vec<PathBuf>) -> PyResult<()> {
     let outputs: Vec<_> =
         outputs.iter().map(|(flag, path, example)| Output { flag, path, example }).collect();
-    outputs::check(&outputs, &inputs, |_| false).map_err(to_python)
+    let is_precious = |output: &Output| output.flag == "--json" && outputs::holds_no_report(output.path);
+    outputs::check(&outputs, &inputs, is_precious).map_err(to_python)
 }
 
 #[pyfunction]

@@ -85,14 +85,18 @@ impl Summary {
                 percent(bin.rows as f64 / self.measured_rows as f64)
             )],
         });
-        let ticks = bins.iter().enumerate().step_by(count.div_ceil(MAX_TICKS).max(1));
+        // Between two columns stands the length that ends the first, which is the round one.
+        let ticks = bins.iter().enumerate().step_by(count.div_ceil(MAX_TICKS).max(1)).map(|(index, bin)| {
+            let length = if index > 0 && bin.min < bin.max { bin.min - 1 } else { bin.min };
+            (index as f64 / count as f64, number(length))
+        });
         let resting = (0..count).max_by_key(|index| bins[*index].rows).unwrap_or(0);
         let longest = format!("the longest: {} {}", number(self.max), self.unit);
         let chart = Chart {
             description: format!("How many rows have each length in {}", self.unit),
             shapes: html! { path.series d=(columns) {} },
             notes: html! { @if self.outsized().is_some() { (chart::flag(count - 1, count, "failure", &longest)) } },
-            under: chart::ticks(ticks.map(|(index, bin)| (index as f64 / count as f64, number(bin.min)))),
+            under: chart::ticks(ticks),
             keys: vec![Key { class: "series", name: "rows".into() }],
             readings: readings.collect(),
             resting,

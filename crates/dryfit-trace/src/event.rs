@@ -47,8 +47,8 @@ pub enum Event {
         device: u8,
         address: u64,
     },
-    /// What was asked for in the live block at this address. Only big blocks, and those that took a new
-    /// segment, are described.
+    /// What was asked for in the live block at this address. Only the first blocks, big ones, and those that
+    /// took a new segment are described.
     Described {
         address: u64,
         tensor: Box<Tensor>,

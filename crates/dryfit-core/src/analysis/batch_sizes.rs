@@ -1,16 +1,14 @@
 //! The sizes of the batches in each pass over a DataLoader, thinned out so that the extremes survive.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use dryfit_trace::{BatchSizes, Suspect};
 
 use crate::report::details::{Axis, Pass};
 
 const MAX_RANGES: u64 = 256;
-/// Beyond these, a new pass replaces the latest.
-const KEPT_PASSES: usize = 8;
-const SHOWN_PASSES: usize = 3;
+/// So many of the first passes are kept, and as many of those that went on most recently.
+const KEPT_PASSES: usize = 4;
 const SHOWN_AXES: usize = 2;
 
 type Range = Option<(u64, u64)>;
@@ -20,14 +18,25 @@ fn union(one: Range, other: Range) -> Range {
 }
 
 #[derive(Default)]
-pub struct Passes(BTreeMap<u32, Pass>);
+pub struct Passes(Vec<(u32, Pass)>);
 
 impl Passes {
-    pub fn add(&mut self, sizes: BatchSizes) {
-        if self.0.len() >= KEPT_PASSES && !self.0.contains_key(&sizes.feed) {
-            self.0.pop_last();
+    /// Nothing if it has been forgotten, since its axes are named only once.
+    fn pass(&mut self, sizes: &BatchSizes) -> Option<&mut Pass> {
+        match self.0.iter().position(|(feed, _)| *feed == sizes.feed) {
+            Some(place) if place < KEPT_PASSES => return Some(&mut self.0[place].1),
+            Some(place) => self.0[place..].rotate_left(1),
+            None if sizes.axes.is_empty() => return None,
+            None => self.0.push((sizes.feed, Pass { stride: 1, ..Pass::default() })),
         }
-        let pass = self.0.entry(sizes.feed).or_insert_with(|| Pass { stride: 1, ..Pass::default() });
+        if self.0.len() > 2 * KEPT_PASSES {
+            self.0.remove(KEPT_PASSES);
+        }
+        self.0.last_mut().map(|(_, pass)| pass)
+    }
+
+    pub fn add(&mut self, sizes: BatchSizes) {
+        let Some(pass) = self.pass(&sizes) else { return };
         pass.trains |= sizes.trains;
         pass.axes.extend(sizes.axes.into_iter().map(|name| Axis { name, ranges: Vec::new() }));
         for (position, sizes) in sizes.batches {
@@ -52,11 +61,11 @@ impl Passes {
         let failed_at = |feed| suspect.filter(|suspect| suspect.feed == feed).map(|suspect| suspect.position);
         let mut passes: Vec<_> = self.0.iter().filter(|(_, pass)| pass.batches_read > 1).collect();
         passes.sort_by_key(|(feed, pass)| {
-            Reverse((failed_at(**feed).is_some(), pass.trains, pass.batches_read))
+            Reverse((failed_at(*feed).is_some(), pass.trains, pass.batches_read))
         });
         passes.dedup_by_key(|(_, pass)| pass.trains);
-        let shown = passes.into_iter().take(SHOWN_PASSES);
-        shown
+        passes
+            .into_iter()
             .map(|(feed, pass)| Pass { failed_at: failed_at(*feed), axes: varying(&pass.axes), ..*pass })
             .collect()
     }

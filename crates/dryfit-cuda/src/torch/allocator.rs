@@ -35,12 +35,17 @@ impl Device {
 /// The largest block of PyTorch's small pool.
 const SMALL_BLOCK: usize = 1 << 20;
 
+/// In a short script, the allocator's account tells of every block.
+const FIRST_BLOCKS: usize = 64;
+
 static PEAKS: [[AtomicUsize; 2]; MAX_DEVICES] = [const { [const { AtomicUsize::new(0) }; 2] }; MAX_DEVICES];
 
 fn on_allocated(device: u8, address: usize, bytes: usize, totals: [usize; 2]) {
     static RESERVED: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; MAX_DEVICES];
+    static MADE: AtomicUsize = AtomicUsize::new(0);
+    let is_early = MADE.fetch_add(1, Ordering::Relaxed) < FIRST_BLOCKS;
     let took_a_segment = RESERVED[usize::from(device)].swap(totals[1], Ordering::Relaxed) < totals[1];
-    if took_a_segment || bytes > SMALL_BLOCK {
+    if is_early || took_a_segment || bytes > SMALL_BLOCK {
         description::await_for(address);
     }
     let thread = attribution::block_allocated();

@@ -1,4 +1,4 @@
-//! The shapes of the blocks that explain a run: the big ones, and those that took a new segment.
+//! The shapes of the blocks that explain a run: the first, the big ones, and those that took a new segment.
 //!
 //! The allocator knows only bytes. A shape is learnt from the first operator that writes to the block.
 

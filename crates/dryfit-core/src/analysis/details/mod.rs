@@ -80,6 +80,7 @@ fn account(process: &Process, device: &Device) -> Account {
     let history = &device.history;
     Account {
         growths: history.reserves.growths().map(|group| group.map(growth)).collect(),
+        latest_growths: history.reserves.latest_growths().map(|group| group.map(growth)).collect(),
         releases: history.reserves.releases(),
         falls: history.falls().map(|group| group.map(fall)).collect(),
     }

@@ -60,11 +60,7 @@ impl<T, const MAX: usize> Default for Groups<T, MAX> {
 
 impl<T, const MAX: usize> Groups<T, MAX> {
     pub fn add(&mut self, kind: u8, moment: Moment, bytes: u64, example: T) {
-        let (steps, phase) = ((moment.step, moment.step), Some(moment.phase));
-        self.file(
-            kind,
-            Group { count: 1, bytes, steps, phase, example_bytes: bytes, example_moment: moment, example },
-        );
+        self.file(kind, Group::of_one(moment, bytes, example));
         while self.is_too_long() {
             self.likeness = self.likeness.looser();
             std::mem::take(&mut self.entries).into_iter().for_each(|(kind, _, group)| self.file(kind, group));
@@ -82,14 +78,9 @@ impl<T, const MAX: usize> Groups<T, MAX> {
     fn file(&mut self, kind: u8, new: Group<T>) {
         let key = self.likeness.key(kind, &new);
         let alike = self.entries.iter_mut().find(|(_, other, _)| key.is_some() && *other == key);
-        let Some((.., group)) = alike else { return self.entries.push((kind, key, new)) };
-        group.count += new.count;
-        group.bytes = group.bytes.saturating_add(new.bytes);
-        group.steps.1 = group.steps.1.max(new.steps.1);
-        group.phase = group.phase.filter(|phase| new.phase == Some(*phase));
-        if new.example_bytes > group.example_bytes {
-            group.example_bytes = new.example_bytes;
-            (group.example_moment, group.example) = (new.example_moment, new.example);
+        match alike {
+            Some((.., group)) => group.absorb(new),
+            None => self.entries.push((kind, key, new)),
         }
     }
 

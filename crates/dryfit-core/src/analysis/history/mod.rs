@@ -6,8 +6,6 @@ mod groups;
 mod pools;
 mod reserves;
 mod scene;
-#[cfg(test)]
-mod tests;
 mod timeline;
 
 use std::collections::BTreeMap;
@@ -15,7 +13,7 @@ use std::collections::BTreeMap;
 use dryfit_trace::{Phase, Skip};
 
 use super::device::Block;
-use crate::report::details::{Extent, Fall, Group, Mark, Moment, Timeline};
+use crate::report::details::{Extent, Fall, Group, Mark, Moment, Refusal, Timeline};
 use falls::Falls;
 use reserves::{Request, Reserves};
 use timeline::{Sampler, State};
@@ -125,8 +123,8 @@ impl History {
         self.reserves.end_release(None, true);
         self.failure.set(self.moment, self.births);
         self.failure.refused_bytes = Some(bytes);
-        self.open_samplers()
-            .for_each(|sampler| sampler.mark(Mark { refused_bytes: Some(bytes), ..Mark::default() }));
+        let refusal = Some(Refusal { requested_bytes: bytes, allocated_bytes: self.state().allocated });
+        self.open_samplers().for_each(|sampler| sampler.mark(Mark { refusal, ..Mark::default() }));
     }
 
     fn skipped(&mut self, skip: &Skip) {

@@ -2,7 +2,7 @@
 //!
 //! The driver's events come first, and only the block or the failure that follows tells what they were for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::groups::Groups;
 use super::pools::{Pools, Segment};
@@ -10,6 +10,7 @@ use crate::analysis::device::Block;
 use crate::report::details::{Cache, Group, Growth, Moment, Pool, Release, Rule};
 
 const MAX_GROWTH_GROUPS: usize = 24;
+const MAX_LATEST_GROWTHS: usize = 500;
 const MAX_RELEASE_GROUPS: usize = 8;
 /// Looking for the largest gap visits every live block. That may cost so many visits, and one more for
 /// each block that is made, so that a run which keeps emptying its cache is still read in linear time.
@@ -19,6 +20,7 @@ const FREE_VISITS: u64 = 1 << 21;
 pub struct Reserves {
     pub pools: Pools,
     growths: Groups<Growth<Block>, MAX_GROWTH_GROUPS>,
+    latest: VecDeque<Group<Growth<Block>>>,
     releases: Groups<Release, MAX_RELEASE_GROUPS>,
     taken: Vec<Segment>,
     released: Option<(Moment, u64)>,
@@ -86,7 +88,7 @@ impl Reserves {
             } else {
                 let (cache, reserved_after) = (Cache::default(), self.pools.reserved());
                 let growth = Growth { rule: Rule::Outside, block: None, cache, reserved_after };
-                self.growths.add(u8::MAX, request.moment, segment.bytes, growth);
+                self.grew(u8::MAX, request.moment, segment.bytes, growth);
             }
         }
         if its_own.is_empty() {
@@ -101,8 +103,16 @@ impl Reserves {
         let kind = (rule as u8) << 4 | (pool as u8) << 3 | u8::from(cache.is_first_large) << 2 | want;
         let growth =
             Growth { rule, block: Some(request.block.clone()), cache, reserved_after: self.pools.reserved() };
-        self.growths.add(kind, request.moment, bytes, growth);
+        self.grew(kind, request.moment, bytes, growth);
         self.latest_grower = request.block.ordinal;
+    }
+
+    fn grew(&mut self, kind: u8, moment: Moment, bytes: u64, growth: Growth<Block>) {
+        if self.latest.len() == MAX_LATEST_GROWTHS {
+            self.latest.pop_front();
+        }
+        self.latest.push_back(Group::of_one(moment, bytes, growth.clone()));
+        self.growths.add(kind, moment, bytes, growth);
     }
 
     fn survey(&mut self, request: &Request) -> Cache {
@@ -123,22 +133,27 @@ impl Reserves {
     /// Takes in what has been learnt of a block since it was made.
     pub fn update(&mut self, block: &Block) {
         if block.ordinal <= self.latest_grower {
-            let mut kept = self.growths.examples_mut().filter_map(|growth| growth.block.as_mut());
-            if let Some(kept) = kept.find(|kept| kept.ordinal == block.ordinal) {
-                *kept = block.clone();
-            }
+            let latest = self.latest.iter_mut().rev().filter_map(|group| group.example.block.as_mut());
+            let examples = self.growths.examples_mut().filter_map(|growth| growth.block.as_mut());
+            let copies = latest.take_while(|copy| copy.ordinal >= block.ordinal).chain(examples);
+            copies.filter(|copy| copy.ordinal == block.ordinal).for_each(|copy| *copy = block.clone());
         }
     }
 
     /// Counts what the driver has handed out so far as the allocator's, and explains none of it.
     pub fn forget(&mut self) {
         std::mem::take(&mut self.taken).into_iter().for_each(|segment| self.pools.add(segment));
-        (self.growths, self.releases, self.released) = Default::default();
+        (self.growths, self.latest, self.releases, self.released) = Default::default();
         self.has_served_large = true;
     }
 
     pub fn growths(&self) -> impl Iterator<Item = Group<Growth<Block>>> {
         self.growths.clone().into_groups()
+    }
+
+    /// None while each is still a group of its own.
+    pub fn latest_growths(&self) -> impl Iterator<Item = Group<Growth<Block>>> {
+        self.latest.iter().filter(|_| !self.growths.are_singles()).cloned()
     }
 
     pub fn releases(&self) -> Vec<Group<Release>> {

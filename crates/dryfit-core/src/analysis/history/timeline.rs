@@ -24,7 +24,6 @@ pub struct State {
 struct Stride {
     fullest: State,
     reserved: u64,
-    lowest: u64,
     /// The blocks that have been added to this stride alone.
     parts: ByCategory,
     /// Those added to it and to all that follow, until one takes them off again. It wraps.
@@ -35,8 +34,7 @@ struct Stride {
 impl Stride {
     fn join(self, next: Self) -> Self {
         let fuller = if next.fullest.allocated > self.fullest.allocated { next } else { self };
-        let (reserved, lowest) = (self.reserved.max(next.reserved), self.lowest.min(next.lowest));
-        Self { reserved, lowest, mark: joined(self.mark, next.mark), ..fuller }
+        Self { reserved: self.reserved.max(next.reserved), mark: joined(self.mark, next.mark), ..fuller }
     }
 }
 
@@ -46,7 +44,7 @@ fn joined(one: Mark, other: Mark) -> Mark {
         skipped_steps: one.skipped_steps + other.skipped_steps,
         skipped_batches: one.skipped_batches + other.skipped_batches,
         carried_bytes: one.carried_bytes + other.carried_bytes,
-        refused_bytes: other.refused_bytes.or(one.refused_bytes),
+        refusal: other.refusal.or(one.refusal),
     }
 }
 
@@ -65,11 +63,11 @@ impl Sampler {
                 self.halve();
             }
             self.room_in_last = 1 << self.halvings;
-            self.strides.push(Stride { fullest: state, lowest: state.allocated, ..Stride::default() });
+            self.strides.push(Stride { fullest: state, ..Stride::default() });
         }
         self.room_in_last -= 1;
         let Some(last) = self.strides.last_mut() else { return };
-        (last.reserved, last.lowest) = (last.reserved.max(state.reserved), last.lowest.min(state.allocated));
+        last.reserved = last.reserved.max(state.reserved);
         if state.allocated > last.fullest.allocated {
             (last.fullest, last.parts) = (state, ByCategory::default());
         }
@@ -119,7 +117,6 @@ impl Sampler {
         let samples = self.strides.iter().map(|stride| Sample {
             moment: stride.fullest.moment,
             reserved: stride.reserved,
-            lowest: stride.lowest,
             parts: stride.parts,
         });
         let marked = self.strides.iter().enumerate().filter(|(_, stride)| stride.mark != Mark::default());

@@ -18,6 +18,10 @@ pub fn category_name(category: Category) -> &'static str {
     }
 }
 
+fn contents(category: Category) -> &'static str {
+    if category == Category::Other { "other tensors" } else { category_name(category) }
+}
+
 /// From the bits in a name like `bfloat16` or `float8_e5m2`.
 fn item_bytes(dtype: &str) -> Option<u64> {
     let digits: String =
@@ -66,10 +70,9 @@ pub fn mixture(parts: &ByCategory) -> String {
     let mut parts: Vec<_> = CATEGORIES.into_iter().zip(*parts).collect();
     parts.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
     let least = parts[0].1 / 50;
-    let name = |category| if category == Category::Other { "other tensors" } else { category_name(category) };
     let named = parts.into_iter().filter(|(_, bytes)| *bytes > least);
     let mut named: Vec<_> =
-        named.map(|(category, bytes)| format!("{} of {}", show_closely(bytes), name(category))).collect();
+        named.map(|(category, bytes)| format!("{} of {}", show_closely(bytes), contents(category))).collect();
     let last = named.pop().unwrap_or_default();
     if named.is_empty() { last } else { format!("{} and {last}", named.join(", ")) }
 }

@@ -92,7 +92,7 @@ impl Explainer {
                 "Being under 10 MiB, it took a 20 MiB segment.".into()
             }
             Rule::Own if self.told.contains(&rule) => {
-                "So it took a segment of its own size, rounded up to 2 MiB.".into()
+                "So it took a segment of its own size, rounded up to a multiple of 2 MiB.".into()
             }
             _ => sizing(rule, block, segment_bytes),
         };

@@ -21,7 +21,7 @@ impl Report {
         };
         let card = if self.devices.len() > 1 { format!(" on GPU {}", details.device) } else { String::new() };
         for chapter in chapters {
-            page.heading(&format!("{}{card}", chapter.title), chapter.lesson);
+            page.heading(&format!("{}{card}", chapter.title), &chapter.lesson);
             for entry in chapter.entries {
                 page.line("");
                 let mut label = entry.change.as_str();
@@ -43,6 +43,13 @@ impl Report {
                 page.labelled("", &segments::pins(group));
                 self.write_origin(&mut page, group.pin.as_ref().map(|pin| &pin.site));
             }
+        }
+        if !details.account.latest_growths.is_empty() {
+            page.line("");
+            page.labelled(
+                "more",
+                "Rises that are alike count together here. --html also lists them one by one.",
+            );
         }
         page.into_text().trim_end().to_owned() + "\n"
     }

@@ -10,6 +10,8 @@ use super::{Block, ByCategory, Moment};
 #[serde(default)]
 pub struct Account {
     pub growths: Vec<Group<Growth>>,
+    /// The same one by one, if there were too many to stand alone in `growths`.
+    pub latest_growths: Vec<Group<Growth>>,
     pub releases: Vec<Group<Release>>,
     pub falls: Vec<Group<Fall>>,
 }
@@ -84,7 +86,8 @@ pub struct Release {
     pub before_failure: bool,
 }
 
-/// From a high point, until allocated memory had won half of it back or the phase ended.
+/// From a high point, until allocated memory won half of it back or levelled off, or the phase ended.
+/// Between the passes of a short run, any new block ends it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fall<B = Block> {
     pub allocated_after: u64,
@@ -136,6 +139,27 @@ impl Block {
 }
 
 impl<T> Group<T> {
+    pub fn of_one(moment: Moment, bytes: u64, example: T) -> Self {
+        let (steps, phase) = ((moment.step, moment.step), Some(moment.phase));
+        Self { count: 1, bytes, steps, phase, example_bytes: bytes, example_moment: moment, example }
+    }
+
+    pub fn absorb(&mut self, later: Self) {
+        self.count = self.count.saturating_add(later.count);
+        self.bytes = self.bytes.saturating_add(later.bytes);
+        self.steps.1 = self.steps.1.max(later.steps.1);
+        self.phase = self.phase.filter(|phase| later.phase == Some(*phase));
+        if later.example_bytes > self.example_bytes {
+            self.example_bytes = later.example_bytes;
+            (self.example_moment, self.example) = (later.example_moment, later.example);
+        }
+    }
+
+    pub fn as_ref(&self) -> Group<&T> {
+        let Self { count, bytes, steps, phase, example_bytes, example_moment, ref example } = *self;
+        Group { count, bytes, steps, phase, example_bytes, example_moment, example }
+    }
+
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Group<U> {
         let Self { count, bytes, steps, phase, example_bytes, example_moment, example } = self;
         Group { count, bytes, steps, phase, example_bytes, example_moment, example: convert(example) }

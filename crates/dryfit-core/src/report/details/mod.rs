@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 pub use account::{Account, Cache, Fall, Group, Growth, Pool, Release, Rule};
 pub use segments::{SegmentMap, Segments};
-pub use timeline::{Extent, Mark, Sample, Timeline};
+pub use timeline::{Extent, Mark, Refusal, Sample, Timeline};
 
 /// In the order of the arrays that are indexed by category, and of the charts' layers from the bottom.
 pub const CATEGORIES: [Category; 7] = [
@@ -24,6 +24,11 @@ pub const CATEGORIES: [Category; 7] = [
 
 /// Bytes for each of the [`CATEGORIES`].
 pub type ByCategory = [u64; CATEGORIES.len()];
+
+/// A saved report may hold any numbers, so this never overflows.
+pub(super) fn sum(numbers: impl IntoIterator<Item = u64>) -> u64 {
+    numbers.into_iter().fold(0, u64::saturating_add)
+}
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

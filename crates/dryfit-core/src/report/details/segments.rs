@@ -3,7 +3,7 @@
 use dryfit_trace::Category;
 use serde::{Deserialize, Serialize};
 
-use super::{Block, ByCategory, Moment, Pool};
+use super::{Block, ByCategory, Moment, Pool, sum};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -41,10 +41,10 @@ pub struct Segments {
 
 impl SegmentMap {
     pub fn allocated_bytes(&self) -> u64 {
-        self.allocated.iter().fold(0, |sum, part| sum.saturating_add(*part))
+        sum(self.allocated)
     }
 
     pub fn reserved_bytes(&self) -> u64 {
-        self.allocated_bytes().saturating_add(self.stranded_bytes).saturating_add(self.cached_bytes)
+        sum([self.allocated_bytes(), self.stranded_bytes, self.cached_bytes])
     }
 }

@@ -3,7 +3,7 @@
 use dryfit_trace::Phase;
 use serde::{Deserialize, Serialize};
 
-use super::{ByCategory, Moment};
+use super::{ByCategory, Moment, sum};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,9 +31,8 @@ pub struct Timeline {
 #[serde(from = "Row", into = "Row")]
 pub struct Sample {
     pub moment: Moment,
-    /// The most that was reserved, and the least that was allocated, in the whole stride.
+    /// The most that was reserved in the whole stride.
     pub reserved: u64,
-    pub lowest: u64,
     pub parts: ByCategory,
 }
 
@@ -47,26 +46,32 @@ pub struct Mark {
     pub skipped_batches: u64,
     /// What the skipped turns would have kept.
     pub carried_bytes: u64,
-    /// A request that ran out of memory.
-    pub refused_bytes: Option<u64>,
+    pub refusal: Option<Refusal>,
+}
+
+/// A request that ran out of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub requested_bytes: u64,
+    pub allocated_bytes: u64,
 }
 
 impl Sample {
     pub fn allocated(&self) -> u64 {
-        self.parts.iter().fold(0, |sum, part| sum.saturating_add(*part))
+        sum(self.parts)
     }
 }
 
-type Row = (u64, Phase, u64, u64, ByCategory);
+type Row = (u64, Phase, u64, ByCategory);
 
 impl From<Row> for Sample {
-    fn from((step, phase, reserved, lowest, parts): Row) -> Self {
-        Self { moment: Moment { step, phase }, reserved, lowest, parts }
+    fn from((step, phase, reserved, parts): Row) -> Self {
+        Self { moment: Moment { step, phase }, reserved, parts }
     }
 }
 
 impl From<Sample> for Row {
     fn from(sample: Sample) -> Self {
-        (sample.moment.step, sample.moment.phase, sample.reserved, sample.lowest, sample.parts)
+        (sample.moment.step, sample.moment.phase, sample.reserved, sample.parts)
     }
 }

@@ -6,7 +6,7 @@ use super::parts::{self, Stretch, bar, legend, stretches, typeset};
 use super::widgets::{folded, section, views};
 use crate::report::Report;
 use crate::report::account::{Entry, segments};
-use crate::report::details::{Details, SegmentMap, Segments};
+use crate::report::details::{Details, SegmentMap, Segments, sum};
 use crate::report::grouped;
 
 const SHOWN_SEGMENT_GROUPS: usize = 5;
@@ -30,7 +30,7 @@ impl Report {
         let free: [Stretch; 2] =
             [("stranded", "stranded", map.stranded_bytes), ("cache", "cached", map.cached_bytes)];
         let all = || stretches(&map.allocated).chain(free);
-        let drawn = map.groups.iter().fold(0_u64, |sum, group| sum.saturating_add(group.count));
+        let drawn = sum(map.groups.iter().map(|group| group.count));
         let content = html! {
             figure.gauge { div.track { (bar(all(), map.reserved_bytes())) } (legend(all())) }
             div.entries { (folded(map.groups.iter().map(|group| self.segment_row(group)).collect(), SHOWN_SEGMENT_GROUPS)) }
@@ -59,7 +59,8 @@ impl Report {
     }
 
     pub(super) fn account_markup(&self, details: &Details) -> Markup {
-        let chapters = self.account(details);
+        let mut chapters = self.account(details);
+        chapters.extend(details.each_growth());
         let drawn = chapters.iter().map(|chapter| {
             let rows = chapter.entries.iter().map(|entry| self.account_row(entry)).collect();
             (

@@ -11,12 +11,8 @@ use crate::report::{counted, grouped};
 fn reading(pass: &Pass, index: usize, range: Option<(u64, u64)>) -> Reading {
     let first = (index as u64).saturating_mul(pass.stride);
     let title = match pass.stride {
-        0 | 1 => format!("Batch {}", grouped(first.saturating_add(1))),
-        stride => format!(
-            "Batches {} to {}",
-            grouped(first.saturating_add(1)),
-            grouped(first.saturating_add(stride))
-        ),
+        0 | 1 => format!("Batch {}", grouped(first)),
+        stride => format!("Batches {} to {}", grouped(first), grouped(first.saturating_add(stride - 1))),
     };
     let values =
         range.map_or(["not read".into(), "not read".into()], |(least, most)| [grouped(most), grouped(least)]);
@@ -32,9 +28,7 @@ fn draw(pass: &Pass, axis: &Axis) -> Markup {
         read.map(|(index, range)| chart::column(index, count, scale.y(height(range)), SIDE)).collect()
     };
     let failure = pass.failed_at.map(|place| (place / pass.stride.max(1)) as usize);
-    let tick = |index: usize| {
-        (index as f64 / count as f64, grouped((index as u64).saturating_mul(pass.stride).saturating_add(1)))
-    };
+    let batches = (count as u64).saturating_mul(pass.stride.max(1));
     let keys = if pass.stride > 1 {
         &[("faint", "largest"), ("series", "smallest")][..]
     } else {
@@ -44,7 +38,7 @@ fn draw(pass: &Pass, axis: &Axis) -> Markup {
         description: format!("Each batch's {}, in the order read", axis.name),
         shapes: html! { path.faint d=(columns(|(_, most)| most)) {} path.series d=(columns(|(least, _)| least)) {} },
         notes: html! { @if let Some(index) = failure { (chart::flag(index, count, "failure", "out of memory")) } },
-        under: chart::ticks((0..count).step_by(count.div_ceil(5).max(1)).map(tick)),
+        under: chart::counting_ticks(batches),
         keys: keys.iter().map(|(class, name)| Key { class, name: (*name).into() }).collect(),
         readings: ranges.iter().enumerate().map(|(index, range)| reading(pass, index, *range)).collect(),
         resting,
@@ -60,7 +54,7 @@ pub fn markup(passes: &[Pass]) -> Markup {
         let name = if pass.trains { "Training" } else { "Without training" };
         let content = html! {
             @if pass.axes.is_empty() { p.lead { "The " (read) " that were read from the DataLoader don't differ in shape." } }
-            @else { p.lead { (read) " were read from the DataLoader, in this order. That includes those that look-ahead measured and skipped." } }
+            @else { p.lead { (read) " were read from the DataLoader, whether they ran or were skipped. They count from 0." } }
             @for axis in &pass.axes { (draw(pass, axis)) }
         };
         (name.into(), content)

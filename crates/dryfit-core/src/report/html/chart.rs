@@ -6,6 +6,8 @@ use super::widgets::percent;
 
 /// The side of the square in which shapes are drawn.
 pub const SIDE: f64 = 1000.0;
+/// A label further along would run off a narrow screen.
+pub const LAST_TICK: f64 = 0.85;
 
 /// The vertical axis.
 pub struct Scale {
@@ -105,6 +107,12 @@ pub fn ticks(labels: impl IntoIterator<Item = (f64, String)>) -> Markup {
     html! { div.ticks aria-hidden="true" { @for (share, label) in labels {
         span style={ "left:" (percent(share, 1.0)) } { (label) }
     } } }
+}
+
+/// Round numbers under a chart whose width stands for so many things.
+pub fn counting_ticks(count: u64) -> Markup {
+    let shares = Scale::of_counts(count).ticks.into_iter().map(|(tick, label)| (tick / count as f64, label));
+    ticks(shares.filter(|(share, _)| *share < LAST_TICK))
 }
 
 impl Chart {

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use super::parts::{bar, stretches, typeset};
 use super::widgets::{folded, section, views};
 use crate::report::account::blocks::{self, category_name};
-use crate::report::details::{ByCategory, Details, Holder};
+use crate::report::details::{ByCategory, Details, Holder, sum};
 use crate::report::terminal::moment;
 use crate::report::{Basis, Breakdown, Report, counted};
 use crate::size::show;
@@ -57,10 +57,6 @@ fn parts_of<'a>(holders: impl IntoIterator<Item = &'a Holder>) -> ByCategory {
     parts
 }
 
-fn total(parts: &ByCategory) -> u64 {
-    parts.iter().fold(0, |sum, part| sum.saturating_add(*part))
-}
-
 struct Tree<'a> {
     report: &'a Report,
     total_bytes: u64,
@@ -68,10 +64,11 @@ struct Tree<'a> {
 
 impl Tree<'_> {
     fn row(&self, label: Markup, parts: &ByCategory) -> Markup {
-        html! { span.name { (label) } (bar(stretches(parts), self.total_bytes)) span.size { (show(total(parts))) } }
+        html! { span.name { (label) } (bar(stretches(parts), self.total_bytes)) span.size { (show(sum(*parts))) } }
     }
 
-    fn leaf(&self, (way, holder): &Leaf) -> Markup {
+    /// `shows_line` is off where the leaf before gave the same line.
+    fn leaf(&self, (way, holder): &Leaf, shows_line: bool) -> Markup {
         let (block, site) = (&holder.largest, &holder.largest.site);
         let operator = site.operator.as_deref().map(|operator| operator.trim_start_matches("aten::"));
         let size = if holder.count > 1 { "up to " } else { "" }.to_owned() + &blocks::sized(block);
@@ -80,10 +77,10 @@ impl Tree<'_> {
             @if block.category != Category::Other { " of " (category_name(block.category)) }
             @if let Some(operator) = operator { " from " code { (operator) } }
             ", " (typeset(&size))
-            @match (way.first(), line(holder), &site.module) {
-                (Some(Branch::Module(_)), Branch::Line(file, line), _) => (self.report.line_markup(file, line)),
-                (_, _, Some(module)) => span.place { span { "in " (module) } },
-                _ => {},
+            @if !matches!(way.first(), Some(Branch::Module(_))) {
+                @if let Some(module) = &site.module { span.place { span { "in " (module) } } }
+            } @else if let (true, Branch::Line(file, line)) = (shows_line, line(holder)) {
+                (self.report.line_markup(file, line))
             }
         };
         html! { div.row.leaf { (self.row(label, &parts_of([*holder]))) } }
@@ -109,15 +106,14 @@ impl Tree<'_> {
         };
         let end = (depth + 1..way.len()).find(|end| !is_shared(end)).unwrap_or(way.len());
         let parts = parts_of(leaves.iter().map(|leaf| leaf.1));
-        let is_open =
-            is_open && total(&parts) > self.total_bytes / 2 && leaves.iter().any(|leaf| leaf.0.len() > end);
+        let is_open = is_open && sum(parts) > self.total_bytes / 2;
         html! { details open[is_open] {
             summary.row { (self.row(self.label(&way[depth..end]), &parts)) }
             div.branches { (self.branches(leaves, end, is_open)) }
         } }
     }
 
-    fn branches(&self, leaves: &[&Leaf], depth: usize, is_open: bool) -> Markup {
+    fn branches<'a>(&self, leaves: &[&'a Leaf], depth: usize, is_open: bool) -> Markup {
         let mut groups: Vec<Vec<&Leaf>> = Vec::new();
         for leaf in leaves {
             let branch = leaf.0.get(depth);
@@ -126,9 +122,14 @@ impl Tree<'_> {
                 None => groups.push(vec![leaf]),
             }
         }
-        groups.sort_by_key(|group| Reverse(total(&parts_of(group.iter().map(|leaf| leaf.1)))));
-        let draw = |group: &Vec<&Leaf>| {
-            if depth < group[0].0.len() { self.branch(group, depth, is_open) } else { self.leaf(group[0]) }
+        groups.sort_by_key(|group| Reverse(sum(parts_of(group.iter().map(|leaf| leaf.1)))));
+        let mut latest_line = None;
+        let draw = |group: &Vec<&'a Leaf>| {
+            if depth < group[0].0.len() {
+                return self.branch(group, depth, is_open);
+            }
+            let line = line(group[0].1);
+            self.leaf(group[0], latest_line.replace(line) != Some(line))
         };
         folded(groups.iter().map(draw).collect(), SHOWN_BRANCHES)
     }
@@ -157,8 +158,10 @@ impl Report {
         } else {
             "What was alive at the peak"
         };
-        let when =
-            moment(breakdown.step, breakdown.phase).map(|moment| format!(" in {moment}")).unwrap_or_default();
+        let when = moment(breakdown.step, breakdown.phase)
+            .filter(|_| details.has_phases)
+            .map(|moment| format!(" in {moment}"))
+            .unwrap_or_default();
         let mut lead = format!("{}{when}, by where each block was made.", show(breakdown.total_bytes));
         if holders
             .iter()
@@ -166,7 +169,7 @@ impl Report {
         {
             lead += " Repeated layers count together, as `*`.";
         }
-        if let rest @ 1.. = breakdown.total_bytes.saturating_sub(total(&parts_of(holders))) {
+        if let rest @ 1.. = breakdown.total_bytes.saturating_sub(sum(parts_of(holders))) {
             lead += &format!(" The smallest holders, with {} in all, are left out.", show(rest));
         }
         section("holders", title, &lead, views(trees.into_iter().flatten()))

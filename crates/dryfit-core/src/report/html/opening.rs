@@ -30,7 +30,9 @@ impl Report {
     }
 
     fn extent_of_fit(&self) -> String {
-        let peak = self.breakdown.as_ref().and_then(|breakdown| moment(breakdown.step, breakdown.phase));
+        let ran_a_model = self.details.as_ref().is_none_or(|details| details.has_phases);
+        let peak =
+            self.breakdown.as_ref().filter(|_| ran_a_model).and_then(|peak| moment(peak.step, peak.phase));
         let sentences = [
             peak.map(|moment| format!("The peak comes in {moment}.")),
             (self.tight == Some(true)).then(|| "The headroom is within this rehearsal's error.".into()),
@@ -46,8 +48,11 @@ impl Report {
         let rank = oom.rank.filter(|_| self.gpu.count != Some(1)).map(|rank| format!(" (rank {rank})"));
         let request = oom.requested_bytes.map(|bytes| format!(", asking for {}", show(bytes)));
         let told: String = [when, card, rank, request].into_iter().flatten().collect();
+        let has_room =
+            self.needed_bytes.zip(self.gpu.usable_bytes()).is_some_and(|(needed, room)| needed <= room);
         html! {
             @if !told.is_empty() { p.summary { @if self.source.is_rehearsal() { "It fails" } @else { "It failed" } (told) "." } }
+            @if has_room { p.summary { "The tensors alone would fit. Gaps between blocks, a limit or another process took the rest." } }
             @if let Some((file, line)) = oom.file.as_ref().zip(oom.line) { (self.line_markup(file, line)) }
         }
     }

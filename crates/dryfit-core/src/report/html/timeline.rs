@@ -8,8 +8,8 @@ use super::frame::capitalised;
 use super::parts::class;
 use super::widgets::{percent, section, views};
 use crate::report::account::blocks::category_name;
-use crate::report::details::{CATEGORIES, Details, Extent, Mark, Sample, Timeline};
-use crate::report::{Report, counted, grouped};
+use crate::report::details::{CATEGORIES, Details, Extent, Mark, Refusal, Sample, Timeline, sum};
+use crate::report::{Report, Verdict, counted, grouped};
 use crate::size::{show, show_closely};
 
 /// A limit further above the run than this would squash it flat.
@@ -30,17 +30,30 @@ fn phase_name(phase: Phase) -> &'static str {
 }
 
 /// Where a step's phases are too thin to see, only training and evaluation are told apart.
-fn phases(samples: &[Sample]) -> Markup {
+fn phase_names(samples: &[Sample]) -> Vec<&'static str> {
     let is_crowded =
         samples.chunk_by(|one, next| one.moment.phase == next.moment.phase).count() > MAX_PHASE_STRETCHES;
     let name = |sample: &Sample| match sample.moment.phase {
         Phase::Forward | Phase::Backward | Phase::Optimizer | Phase::Other if is_crowded => "training",
         phase => phase_name(phase),
     };
-    html! { div.phases aria-hidden="true" { @for stretch in samples.chunk_by(|one, next| name(one) == name(next)) {
-        @let name = name(&stretch[0]);
-        span.{ "in-" (name) } title=(name) style={ "width:" (percent(stretch.len() as f64, samples.len() as f64)) } { span { (name) } }
+    samples.iter().map(name).collect()
+}
+
+fn phase_strip(names: &[&str]) -> Markup {
+    html! { div.phases aria-hidden="true" { @for stretch in names.chunk_by(PartialEq::eq) {
+        @let (name, width) = (stretch[0], percent(stretch.len() as f64, names.len() as f64));
+        span.{ "in-" (name) } title=(name) style={ "width:" (width) } { span { (name) } }
     } } }
+}
+
+/// Most stretches of the strip are too narrow for their names.
+fn phase_key(names: &[&str]) -> Markup {
+    let coloured = [Phase::Forward, Phase::Backward, Phase::Optimizer, Phase::Evaluation].map(phase_name);
+    let shown: Vec<_> = coloured.into_iter().filter(|name| names.contains(name)).collect();
+    html! { @if !shown.is_empty() {
+        " The strip shows the phases:" @for name in shown { " " span.phase.{ "in-" (name) } { (name) } }
+    } }
 }
 
 fn step_ticks(samples: &[Sample]) -> Markup {
@@ -49,7 +62,8 @@ fn step_ticks(samples: &[Sample]) -> Markup {
         samples.iter().enumerate().filter(|(_, sample)| sample.moment.phase != Phase::Setup)
     {
         let share = index as f64 / samples.len() as f64;
-        let has_room = share < 0.88 && labels.last().is_none_or(|(last, _)| share - last >= LABEL_ROOM);
+        let has_room =
+            share < chart::LAST_TICK && labels.last().is_none_or(|(last, _)| share - last >= LABEL_ROOM);
         // An evaluation carries the number of the step after it, which may never come.
         let begins = sample.moment.phase != Phase::Evaluation
             && latest.replace(sample.moment.step) != Some(sample.moment.step);
@@ -69,16 +83,23 @@ fn skipped(mark: &Mark) -> Option<String> {
 }
 
 /// Only the latest failure and the longest skip have a label, so that none overlap.
-fn flags(timeline: &Timeline) -> Markup {
+fn flags(timeline: &Timeline, scale: &Scale, verdict: Verdict) -> Markup {
     let (marks, count) = (&timeline.marks, timeline.samples.len());
-    let failure = marks.iter().rev().find(|mark| mark.refused_bytes.is_some());
+    let failure = marks.iter().rev().find(|mark| mark.refusal.is_some());
+    let outcome = if verdict == Verdict::Fits { "a caught error" } else { "out of memory" };
     let longest = marks.iter().max_by_key(|mark| mark.skipped_steps.saturating_add(mark.skipped_batches));
     html! { @for mark in marks {
         @if let Some(label) = skipped(mark) {
             (chart::flag(mark.sample, count, "skip", if longest == Some(mark) { &label } else { "" }))
         }
-        @if let Some(bytes) = mark.refused_bytes {
-            @let label = format!("out of memory, asking for {}", show(bytes));
+        @if let Some(Refusal { requested_bytes, allocated_bytes }) = mark.refusal {
+            @let label = format!("{outcome}, asking for {}", show(requested_bytes));
+            @let [bottom, top] = [0, requested_bytes].map(|more| (allocated_bytes as f64 + more as f64).min(scale.top));
+            div.request style={
+                "left:" (chart::middle(mark.sample, count))
+                ";bottom:" (percent(bottom, scale.top))
+                ";height:" (percent(top - bottom, scale.top))
+            } {}
             (chart::flag(mark.sample, count, "failure", if failure == Some(mark) { &label } else { "" }))
         }
     } }
@@ -97,7 +118,7 @@ fn reading(details: &Details, timeline: &Timeline, index: usize, shown: &[Catego
 }
 
 fn remarks(timeline: &Timeline, hidden_limit: Option<u64>) -> String {
-    let carried = timeline.marks.iter().fold(0_u64, |sum, mark| sum.saturating_add(mark.carried_bytes));
+    let carried = sum(timeline.marks.iter().map(|mark| mark.carried_bytes));
     let remarks = [
         Some(match timeline.stride {
             0 | 1 => "Each column is one allocation or free.".into(),
@@ -112,15 +133,20 @@ fn remarks(timeline: &Timeline, hidden_limit: Option<u64>) -> String {
             .then(|| "At each dotted line, look-ahead skipped batches without running them.".into()),
         (carried > 0)
             .then(|| format!("The {} that those would have kept was added there in one go.", show(carried))),
+        timeline
+            .marks
+            .iter()
+            .any(|mark| mark.refusal.is_some())
+            .then(|| "The hatched column is the request that was refused.".into()),
         hidden_limit.map(|limit| format!("The card's limit, {}, is far above.", show(limit))),
     ];
     remarks.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
-fn draw(details: &Details, timeline: &Timeline, usable: Option<u64>) -> Markup {
-    let samples = &timeline.samples;
+fn draw(report: &Report, details: &Details, timeline: &Timeline) -> Markup {
+    let (samples, usable) = (&timeline.samples, report.gpu.usable_bytes());
     let most = samples.iter().map(|sample| sample.reserved.max(sample.allocated())).max().unwrap_or(0);
-    let has_failed = timeline.marks.iter().any(|mark| mark.refused_bytes.is_some());
+    let has_failed = timeline.marks.iter().any(|mark| mark.refusal.is_some());
     let limit = usable.filter(|limit| has_failed || limit / LIMIT_IN_SIGHT <= most);
     let scale = Scale::of_bytes(most.max(limit.unwrap_or(0)));
     let outline = |height: &dyn Fn(&Sample) -> u64| {
@@ -129,9 +155,7 @@ fn draw(details: &Details, timeline: &Timeline, usable: Option<u64>) -> Markup {
     let is_seen =
         |category: &Category| samples.iter().any(|sample| sample.parts[*category as usize] > most / 10_000);
     let shown: Vec<_> = CATEGORIES.into_iter().filter(is_seen).collect();
-    let up_to = |category: Category, sample: &Sample| {
-        sample.parts[..=category as usize].iter().fold(0, |sum: u64, part| sum.saturating_add(*part))
-    };
+    let up_to = |category: Category, sample: &Sample| sum(sample.parts[..=category as usize].iter().copied());
     let reserved = outline(&|sample| sample.reserved);
     let shapes = html! {
         path.cache d={ (reserved) "V" (SIDE) "H0z" } {}
@@ -145,10 +169,11 @@ fn draw(details: &Details, timeline: &Timeline, usable: Option<u64>) -> Markup {
         @if let Some(limit) = limit {
             div.limit style={ "bottom:" (percent(limit as f64, scale.top)) } { span { "the card's limit, " (show(limit)) } }
         }
-        (flags(timeline))
+        (flags(timeline, &scale, report.verdict))
     };
+    let phases = if details.has_phases { phase_names(samples) } else { Vec::new() };
     let under = html! {
-        @if details.has_phases { (phases(samples)) }
+        @if details.has_phases { (phase_strip(&phases)) }
         @if details.has_steps && timeline.extent == Extent::Run { (step_ticks(samples)) }
     };
     let keys =
@@ -165,7 +190,7 @@ fn draw(details: &Details, timeline: &Timeline, usable: Option<u64>) -> Markup {
         is_low: false,
         scale,
     };
-    html! { (chart.render()) p.remark { (remarks(timeline, usable.filter(|_| limit.is_none()))) } }
+    html! { (chart.render()) p.remark { (remarks(timeline, usable.filter(|_| limit.is_none()))) (phase_key(&phases)) } }
 }
 
 impl Report {
@@ -178,7 +203,7 @@ impl Report {
                 Extent::Step => format!("Step {step}, with the peak"),
                 Extent::Needed => format!("Step {step} on a card big enough"),
             };
-            Some((name, draw(details, timeline, self.gpu.usable_bytes())))
+            Some((name, draw(self, details, timeline)))
         });
         let drawn: Vec<_> = drawn.collect();
         html! { @if !drawn.is_empty() { (section("timeline", &self.on_card("Memory over time", details), "", views(drawn))) } }
