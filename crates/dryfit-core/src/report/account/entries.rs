@@ -57,22 +57,29 @@ impl Details {
 
     fn span<T>(&self, group: &Group<T>) -> Option<String> {
         let (first, last) = group.steps;
-        if let Some(phase) = group.phase.filter(|_| first == last || !self.has_steps) {
+        let is_one_moment = if self.has_steps { first == last } else { group.count <= 1 };
+        if let Some(phase) = group.phase.filter(|_| is_one_moment) {
             return self.when(Moment { step: first, phase });
         }
+        let passes = match group.phase {
+            Some(Phase::Forward) => Some("forward passes"),
+            Some(Phase::Backward) => Some("backward passes"),
+            Some(Phase::Optimizer) => Some("optimizer updates"),
+            Some(Phase::Evaluation) => Some("evaluations"),
+            Some(Phase::Setup) => Some("set-up").filter(|_| self.has_phases),
+            Some(Phase::Other) | None => None,
+        };
         let steps = if first == last {
             format!("step {first}")
         } else {
             format!("steps {} to {}", grouped(first), grouped(last))
         };
-        self.has_steps.then(|| match group.phase {
-            Some(Phase::Forward) => format!("forward passes of {steps}"),
-            Some(Phase::Backward) => format!("backward passes of {steps}"),
-            Some(Phase::Optimizer) => format!("optimizer updates of {steps}"),
-            Some(Phase::Evaluation) => format!("evaluations among {steps}"),
-            Some(Phase::Other) => format!("{steps}, outside their passes"),
-            Some(Phase::Setup) | None => steps,
-        })
+        match passes {
+            _ if !self.has_steps => passes.map(Into::into),
+            Some(passes) => Some(format!("{passes} of {steps}")),
+            None if group.phase.is_some() => Some(format!("{steps}, outside their passes")),
+            None => Some(steps),
+        }
     }
 
     fn entry<'a>(&self, direction: Direction, Told { group, holds_for_all }: Told<'a>) -> Entry<'a> {

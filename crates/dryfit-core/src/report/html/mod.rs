@@ -17,7 +17,7 @@ use super::details::Details;
 use super::{Report, Source};
 use crate::size::show;
 use frame::capitalised;
-use widgets::{facts, prose, section, table};
+use widgets::{facts, prose, section, snippet, table};
 
 impl Report {
     pub fn to_html(&self) -> String {
@@ -38,6 +38,9 @@ impl Report {
                 (self.account_markup(details))
             }
             (self.limits())
+            @if let Some(command) = &self.next_command {
+                (section("next", "To learn more", "A rehearsal needs no GPU, and sees every tensor.", snippet(command)))
+            }
         };
         frame::page(kind, self.tone(), &self.headline(), self.opening(), sections)
     }

@@ -98,9 +98,6 @@ impl Report {
             @if !self.fixes.is_empty() {
                 (section("fixes", "Fixes that were tried", tried, table(["Change", ">Peak allocated", "Verdict", "Training"], self.fixes.iter().map(fix_row))))
             }
-            @if let Some(command) = &self.next_command {
-                (section("next", "To learn more", "A rehearsal needs no GPU, and sees every tensor.", snippet(command)))
-            }
         }
     }
 }
