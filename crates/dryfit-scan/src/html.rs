@@ -125,7 +125,9 @@ impl Summary {
     fn cutoffs_markup(&self) -> Markup {
         let columns = [">Length", ">Rows over it", ">Truncating loses", ">Dropping loses"];
         let rows = self.cutoffs.iter().map(|cutoff| cells(self.cutoff_cells(cutoff)));
-        html! { @if !self.cutoffs.is_empty() { (section("cutoffs", "What a cut-off would cost", "", table(columns, rows))) } }
+        html! { @if !self.cutoffs.is_empty() {
+            (section("cutoffs", "What a cut-off would cost", "", table(columns, rows)))
+        } }
     }
 
     fn batches_markup(&self, batches: &Batches) -> Markup {

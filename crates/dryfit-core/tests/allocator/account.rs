@@ -55,7 +55,8 @@ fn fragmentation_names_the_blocks_that_pin_segments() {
             "That pool had 160 MiB free, but in gaps of at most 40 MiB.",
             "The segments when memory ran out There was 448 MiB reserved, in 5 segments. Live blocks held 288 MiB.",
             "enough in all for the request of 50 MiB, but a block must be in one piece",
-            "160 MiB free in 4 x 100 MiB of the large pool 40 MiB is stranded in each by a block of 60 MiB. tables.py:7",
+            "160 MiB free in 4 x 100 MiB of the large pool \
+             40 MiB is stranded in each by a block of 60 MiB. tables.py:7",
         ],
     );
 }

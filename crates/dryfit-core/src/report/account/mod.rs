@@ -75,7 +75,8 @@ impl Report {
             },
             Chapter {
                 title: "Why reserved memory fell",
-                lesson: "A segment, or a page of an expandable one, can go back only when it holds no live block.".into(),
+                lesson: "A segment, or a page of an expandable one, can go back only when it holds no live \
+                         block.".into(),
                 entries: details.entries(Direction::Down, releases),
             },
             Chapter {

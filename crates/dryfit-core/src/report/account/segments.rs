@@ -34,7 +34,8 @@ pub fn summary(details: &Details, map: &SegmentMap) -> String {
         )
     } else if free >= refused {
         format!(
-            " That is enough in all for the request of {request}, but a block must be in one piece, and its pool's largest gap was {gap}."
+            " That is enough in all for the request of {request}, but a block must be in one piece, \
+             and its pool's largest gap was {gap}."
         )
     } else {
         format!(" The request for {request} was more than all the free memory in them together.")

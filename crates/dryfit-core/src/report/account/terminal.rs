@@ -7,6 +7,8 @@ use crate::report::{Page, Report, Style};
 use crate::size::show_closely;
 
 const SHOWN_SEGMENT_GROUPS: usize = 8;
+const NO_ACCOUNT: &str =
+    "There is no account to give: that takes a rehearsal that uses the GPU, or a memory snapshot.";
 
 impl Report {
     /// What `--allocator` prints after the report.
@@ -16,7 +18,7 @@ impl Report {
         let Some((details, chapters)) =
             known.filter(|(details, chapters)| details.segments.is_some() || !chapters.is_empty())
         else {
-            page.labelled("allocator", "There is no account to give: that takes a rehearsal that uses the GPU, or a memory snapshot.");
+            page.labelled("allocator", NO_ACCOUNT);
             return page.into_text();
         };
         let card = if self.devices.len() > 1 { format!(" on GPU {}", details.device) } else { String::new() };

@@ -31,9 +31,10 @@ impl Report {
             [("stranded", "stranded", map.stranded_bytes), ("cache", "cached", map.cached_bytes)];
         let all = || stretches(&map.allocated).chain(free);
         let drawn = sum(map.groups.iter().map(|group| group.count));
+        let rows = map.groups.iter().map(|group| self.segment_row(group)).collect();
         let content = html! {
             figure.gauge { div.track { (bar(all(), map.reserved_bytes())) } (legend(all())) }
-            div.entries { (folded(map.groups.iter().map(|group| self.segment_row(group)).collect(), SHOWN_SEGMENT_GROUPS)) }
+            div.entries { (folded(rows, SHOWN_SEGMENT_GROUPS)) }
             p.remark {
                 "Each bar is one segment, from its start to its end. Those that strand most come first"
                 @if drawn < map.count { ", and the last " (grouped(map.count - drawn)) " are left out" } "."
@@ -68,6 +69,7 @@ impl Report {
                 html! { p.lead { (chapter.lesson) } div.entries { (folded(rows, SHOWN_ENTRIES)) } },
             )
         });
-        html! { @if !chapters.is_empty() { (section("account", &self.on_card("The allocator's account", details), "", views(drawn))) } }
+        let title = self.on_card("The allocator's account", details);
+        html! { @if !chapters.is_empty() { (section("account", &title, "", views(drawn))) } }
     }
 }

@@ -53,8 +53,10 @@ pub fn markup(passes: &[Pass]) -> Markup {
         let read = counted(pass.batches_read, "batch", "batches");
         let name = if pass.trains { "Training" } else { "Without training" };
         let content = html! {
-            @if pass.axes.is_empty() { p.lead { "The " (read) " that were read from the DataLoader don't differ in shape." } }
-            @else { p.lead { (read) " were read from the DataLoader, whether they ran or were skipped. They count from 0." } }
+            p.lead {
+                (read) " were read from the DataLoader, whether they ran or were skipped. "
+                @if pass.axes.is_empty() { "They don't differ in shape." } @else { "They count from 0." }
+            }
             @for axis in &pass.axes { (draw(pass, axis)) }
         };
         (name.into(), content)

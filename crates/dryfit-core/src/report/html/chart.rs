@@ -133,7 +133,8 @@ impl Chart {
                 figcaption {
                     p.reading { @if let Some(reading) = resting { (reading.title) } }
                     ul.legend { @for (index, key) in self.keys.iter().enumerate() {
-                        li { i.(key.class) {} (key.name) " " b { @if let Some(value) = resting.and_then(|reading| reading.values.get(index)) { (value) } } }
+                        @let value = resting.and_then(|reading| reading.values.get(index));
+                        li { i.(key.class) {} (key.name) " " b { @if let Some(value) = value { (value) } } }
                     } }
                 }
             }

@@ -51,8 +51,12 @@ impl Report {
         let has_room =
             self.needed_bytes.zip(self.gpu.usable_bytes()).is_some_and(|(needed, room)| needed <= room);
         html! {
-            @if !told.is_empty() { p.summary { @if self.source.is_rehearsal() { "It fails" } @else { "It failed" } (told) "." } }
-            @if has_room { p.summary { "The tensors alone would fit. Gaps between blocks, a limit or another process took the rest." } }
+            @if !told.is_empty() {
+                p.summary { @if self.source.is_rehearsal() { "It fails" } @else { "It failed" } (told) "." }
+            }
+            @if has_room { p.summary {
+                "The tensors alone would fit. Gaps between blocks, a limit or another process took the rest."
+            } }
             @if let Some((file, line)) = oom.file.as_ref().zip(oom.line) { (self.line_markup(file, line)) }
         }
     }

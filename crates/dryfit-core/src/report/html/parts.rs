@@ -9,6 +9,8 @@ use crate::report::details::{ByCategory, CATEGORIES};
 use crate::report::{Report, place};
 use crate::size::show;
 
+const LONG_PLACE: usize = 50;
+
 /// A stretch of a bar: the class that colours it, its name and its bytes.
 pub type Stretch = (&'static str, &'static str, u64);
 
@@ -47,11 +49,22 @@ pub fn typeset(text: &str) -> String {
         .replace(" KiB", "\u{a0}KiB")
 }
 
+fn without_far_folders(place: &str) -> String {
+    match place.rmatch_indices(['/', '\\']).nth(1) {
+        Some((cut, _)) if cut > 0 && place.chars().count() > LONG_PLACE => format!("…{}", &place[cut..]),
+        _ => place.into(),
+    }
+}
+
 impl Report {
     /// `file:line`, and the code there if it is known to be the code that ran.
     pub(super) fn line_markup(&self, file: &str, line: u32) -> Markup {
         let code = self.source_line(file, line).filter(|code| !code.is_empty());
-        html! { span.place { span { (place(file, line)) } @if let Some(code) = code { " " code { (code) } } } }
+        let place = place(file, line);
+        html! { span.place {
+            span title=(place) { (without_far_folders(&place)) }
+            @if let Some(code) = code { " " code { (code) } }
+        } }
     }
 
     pub(super) fn site_markup(&self, site: &Site) -> Markup {

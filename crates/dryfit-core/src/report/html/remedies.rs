@@ -71,16 +71,22 @@ impl Report {
         html! {
             article.finding {
                 div.cause {
-                    h3 { (title(finding.cause)) @if let Some(bytes) = finding.bytes { " " span.amount { (show(bytes)) } } }
+                    h3 {
+                        (title(finding.cause))
+                        @if let Some(bytes) = finding.bytes { " " span.amount { (show(bytes)) } }
+                    }
                     p { (prose(&finding.message)) }
-                    @if let Some((file, line)) = finding.file.as_ref().zip(finding.line) { (self.line_markup(file, line)) }
+                    @if let Some((file, line)) = finding.file.as_ref().zip(finding.line) {
+                        (self.line_markup(file, line))
+                    }
                     @if !finding.samples.is_empty() { span.place { span { (samples(&finding.samples)) } } }
                 }
                 @if !finding.advice.is_empty() || finding.code.is_some() { div.remedy {
                     h4 {
                         "What to do"
                         @if let Some(changes) = finding.changes_results { " " (effect_on_results(changes)) }
-                        " " @if finding.tried { span.badge.good { "Tried" } } @else { span.badge { "Estimate, not tried" } }
+                        " " @if finding.tried { span.badge.good { "Tried" } }
+                        @else { span.badge { "Estimate, not tried" } }
                     }
                     p { (prose(&finding.advice)) }
                     @if let Some(code) = &finding.code { (snippet(code)) }
@@ -91,12 +97,16 @@ impl Report {
 
     pub(super) fn remedies(&self) -> Markup {
         let tried = "Each was applied from outside the script, and rehearsed.";
+        let fixes =
+            table(["Change", ">Peak allocated", "Verdict", "Training"], self.fixes.iter().map(fix_row));
         html! {
             @if !self.findings.is_empty() {
-                section #findings aria-label="Causes and remedies" { @for finding in &self.findings { (self.finding(finding)) } }
+                section #findings aria-label="Causes and remedies" {
+                    @for finding in &self.findings { (self.finding(finding)) }
+                }
             }
             @if !self.fixes.is_empty() {
-                (section("fixes", "Fixes that were tried", tried, table(["Change", ">Peak allocated", "Verdict", "Training"], self.fixes.iter().map(fix_row))))
+                (section("fixes", "Fixes that were tried", tried, fixes))
             }
         }
     }

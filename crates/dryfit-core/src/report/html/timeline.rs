@@ -167,7 +167,9 @@ fn draw(report: &Report, details: &Details, timeline: &Timeline) -> Markup {
     };
     let notes = html! {
         @if let Some(limit) = limit {
-            div.limit style={ "bottom:" (percent(limit as f64, scale.top)) } { span { "the card's limit, " (show(limit)) } }
+            div.limit style={ "bottom:" (percent(limit as f64, scale.top)) } {
+                span { "the card's limit, " (show(limit)) }
+            }
         }
         (flags(timeline, &scale, report.verdict))
     };
@@ -206,6 +208,7 @@ impl Report {
             Some((name, draw(self, details, timeline)))
         });
         let drawn: Vec<_> = drawn.collect();
-        html! { @if !drawn.is_empty() { (section("timeline", &self.on_card("Memory over time", details), "", views(drawn))) } }
+        let title = self.on_card("Memory over time", details);
+        html! { @if !drawn.is_empty() { (section("timeline", &title, "", views(drawn))) } }
     }
 }

@@ -49,7 +49,9 @@ pub fn table<const N: usize>(columns: [&str; N], rows: impl IntoIterator<Item = 
     let holds_numbers = columns.map(|name| name.starts_with('>'));
     html! {
         div.table tabindex="0" { table {
-            thead { tr { @for name in columns { th.number[name.starts_with('>')] scope="col" { (name.trim_start_matches('>')) } } } }
+            thead { tr { @for name in columns {
+                th.number[name.starts_with('>')] scope="col" { (name.trim_start_matches('>')) }
+            } } }
             tbody { @for row in rows { tr {
                 @for (cell, is_number) in row.into_iter().zip(holds_numbers) { td.number[is_number] { (cell) } }
             } } }
