@@ -150,7 +150,7 @@ BAD_FILES = {
     "holds itself": (holding_itself, "refers to itself"),
     "repeats a list": (repeating_a_list, "repeats the same lists"),
     "claims a string": (lambda: b"\x80\x04\x8d" + struct.pack("<Q", 1 << 60), "claims to hold a string"),
-    "claims a memo": (lambda: b"\x80\x04Nr\xff\xff\xff\x7f.", "damaged pickle"),
+    "claims a memo": (lambda: b"\x80\x04Nr\xff\xff\xff\x7f" + b"N" * 9, "damaged pickle"),
     "endless": (lambda: gzip.compress(b"\x80\x04") + gzip.compress(b"N" * MIB) * 4096, "too large"),
     "other data": (lambda: pickle.dumps({"weights": [1.0], "epoch": 3}), "no segments, but weights, epoch"),
     "protocol 0": (lambda: pickle.dumps(small_snapshot(), 0), "protocol 0"),

@@ -1,10 +1,17 @@
 //! What each distinct stack of a snapshot says: the user's line, the module, the operator and the activity.
 
+use std::collections::hash_map::Entry;
+
 use dryfit_trace::{Category, Site};
 use foldhash::HashMap;
 
 use super::pickle::Heap;
 use crate::frames::{self, Activity, Frame};
+
+/// A large model has a few thousand. Stacks beyond this count as blank.
+const MAX_SITES: usize = 50_000;
+const MAX_MODULE_DEPTH: usize = 8;
+const MAX_NAME_BYTES: usize = 100;
 
 /// In `at::_ops::max_dim`, the overload's name follows the operator's. The others start with a capital.
 const OVERLOADS: [&str; 9] =
@@ -38,7 +45,8 @@ fn module<'a>(frame: &Frame<'a>) -> Option<&'a str> {
     let is_wrapper =
         ["container", "distributed", "data_parallel", "operations", "checkpoint"].contains(&name);
     let is_compiler = frame.file.contains("_functorch") || frame.file.starts_with("<eval_with_key");
-    (frame.function == "forward" && !is_wrapper && !is_compiler).then_some(name)
+    (frame.function == "forward" && !is_wrapper && !is_compiler && name.len() < MAX_NAME_BYTES)
+        .then_some(name)
 }
 
 fn category(frame: &Frame) -> Option<Category> {
@@ -87,6 +95,7 @@ fn site(stack: &[&Reading]) -> Site {
     let users = stack.iter().find(|reading| reading.is_users).map(|reading| reading.frame);
     let mut modules: Vec<_> = stack.iter().rev().filter_map(|reading| reading.module).collect();
     modules.dedup();
+    modules.drain(..modules.len().saturating_sub(MAX_MODULE_DEPTH));
     let call = stack.iter().take_while(|reading| !reading.is_python).filter_map(|reading| reading.operator);
     // The outermost below autograd, or else the outermost.
     let operator = call.max_by_key(|(_, is_below_autograd)| *is_below_autograd);
@@ -115,10 +124,14 @@ impl Places {
             let stack: Vec<_> = stack.iter().map(|frame| &readings[*frame as usize]).collect();
             let site = site(&stack);
             let key = (site.file.clone(), site.line, site.module.clone(), site.operator.clone());
-            let site = *sites.entry(key).or_insert_with(|| {
-                places.sites.push(site);
-                places.sites.len() as u32 - 1
-            });
+            let site = match sites.entry(key) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(_) if places.sites.len() == MAX_SITES => 0,
+                Entry::Vacant(new) => {
+                    places.sites.push(site);
+                    *new.insert(places.sites.len() as u32 - 1)
+                }
+            };
             let outermost = stack.iter().rfind(|reading| reading.is_python).map(|reading| reading.frame);
             let unused = threads.len() as u32 + 1;
             let thread =

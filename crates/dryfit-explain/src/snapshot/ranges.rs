@@ -46,6 +46,14 @@ impl Ranges {
             .filter(|range| address < range.end)
     }
 
+    pub fn count(&self) -> usize {
+        self.by_start.len()
+    }
+
+    pub fn count_within(&self, address: u64, bytes: u64) -> usize {
+        self.by_start.range(address..address + bytes).count()
+    }
+
     /// Replaces whatever was there.
     pub fn add(&mut self, range: Range) {
         self.remove(range);

@@ -19,8 +19,11 @@ use crate::frames::Activity;
 const PAGE_BYTES: [u64; 2] = [20 << 20, 2 << 20];
 /// A range of more pages is kept as fewer, bigger ones.
 const MAX_PAGES: u64 = 4096;
-/// After so many, ranges are kept whole. Only a made-up trace gets there.
-const PAGE_BUDGET: u64 = 4 << 20;
+/// After so many, ranges are kept whole, which changes no peak.
+const PAGE_BUDGET: u64 = 1 << 18;
+/// The analysis visits each range that a block lies in. A real block lies in one segment, or in a few hundred pages.
+const VISITS_PER_BLOCK: usize = 2000;
+const FREE_VISITS: usize = 1 << 24;
 
 /// Each failure costs the analysis a look at every live block, and only the last can be fatal.
 const ANALYSED_FAILURES: usize = 4;
@@ -67,6 +70,8 @@ struct Replay<'a> {
     allocated: u64,
     peak_reserved: u64,
     pages_made: u64,
+    visits: usize,
+    blocks_made: usize,
 }
 
 impl Replay<'_> {
@@ -106,6 +111,10 @@ impl Replay<'_> {
     fn occupy(&mut self, address: u64, bytes: u64, birth: Option<Birth>) {
         if bytes > SMALL_SIZE {
             self.large.insert(address);
+        }
+        self.blocks_made += 1;
+        if self.ranges.count() > VISITS_PER_BLOCK {
+            self.visits += self.ranges.count_within(address, bytes);
         }
         self.allocated += birth.map_or(0, |_| bytes);
         self.live.insert(address, Live { bytes, birth });
@@ -169,6 +178,9 @@ impl Replay<'_> {
         if self.allocated.max(self.ranges.bytes) > MAX_BYTES {
             return Err(damaged("its trace adds up to more than 64 TiB"));
         }
+        if self.visits > FREE_VISITS + VISITS_PER_BLOCK * self.blocks_made {
+            return Err(damaged("its blocks each lie across thousands of segments"));
+        }
         Ok(())
     }
 }
@@ -187,6 +199,8 @@ pub fn replay(contents: &Contents, card: &Card, places: &Places) -> Result<Repla
         allocated: 0,
         peak_reserved: 0,
         pages_made: 0,
+        visits: 0,
+        blocks_made: 0,
     };
     // Without its frees, a trace would only ever rise.
     let has_frees = card.trace().any(|entry| entry.action == start.frees.vacates);

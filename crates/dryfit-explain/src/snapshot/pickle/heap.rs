@@ -14,7 +14,6 @@ use crate::frames::Frame;
 const MAX_DEPTH: u8 = 32;
 /// The rest of a longer string is a C++ function's template arguments.
 const MAX_TEXT_BYTES: usize = 1024;
-const MAX_FRAMES: usize = 4000;
 
 /// These are the first strings in the heap, so that a key's index is its place here.
 const KEYS: [&str; 12] = [
@@ -158,17 +157,17 @@ impl Heap {
     /// The list after `items` have been appended.
     pub fn extend_list(&mut self, list: Value, items: &[Value]) -> Result<Value, Flaw> {
         let starts_with_frame = items.first().is_some_and(|item| item.is(Tag::Frame));
-        if list.is(Tag::Stack) || (list.is(Tag::EmptyList) && starts_with_frame) {
-            return Ok(self.extend_stack(list.index_if(Tag::Stack).unwrap_or(0), items));
+        match list {
+            // Python appends a thousand at a time, and that many of a stack's innermost frames will do.
+            _ if list.is(Tag::Stack) => Ok(list),
+            _ if list.is(Tag::EmptyList) && starts_with_frame => Ok(self.add_stack(items)),
+            _ => self.extend(list, [Tag::EmptyList, Tag::List], items),
         }
-        self.extend(list, [Tag::EmptyList, Tag::List], items)
     }
 
-    fn extend_stack(&mut self, stack: usize, items: &[Value]) -> Value {
+    fn add_stack(&mut self, items: &[Value]) -> Value {
         let numbers = &mut self.frame_numbers;
         numbers.clear();
-        numbers.extend_from_slice(&self.stacks.items[stack]);
-        let items = &items[..items.len().min(MAX_FRAMES - numbers.len())];
         if items.iter().fold(true, |all, item| all & item.is(Tag::Frame)) {
             numbers.extend(items.iter().map(|item| item.index() as u32));
         }

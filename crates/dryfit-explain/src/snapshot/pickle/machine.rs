@@ -6,6 +6,8 @@ use super::Flaw;
 use super::heap::Heap;
 use super::value::{Tag, Value};
 
+/// An instruction with its argument, or with the length of that, takes no more.
+pub const WINDOW_BYTES: usize = 10;
 const MAX_MARKS: usize = 64;
 const MAX_STRING_BYTES: u64 = 16 << 20;
 
@@ -27,6 +29,7 @@ const BININT1: u8 = b'K';
 const BININT2: u8 = b'M';
 const BININT: u8 = b'J';
 const LONG1: u8 = 0x8a;
+const LONG4: u8 = 0x8b;
 const BINFLOAT: u8 = b'G';
 const EMPTY_LIST: u8 = b']';
 const APPEND: u8 = b'a';
@@ -45,30 +48,22 @@ const GLOBAL: u8 = b'c';
 const STACK_GLOBAL: u8 = 0x93;
 /// Those that call something, or ask the caller for an object.
 const CALLS: &[u8] = b"RbioPQ\x81\x82\x83\x84\x92\x97\x98";
-/// Those above that bytes follow.
-const WITH_ARGUMENTS: [u8; 11] =
-    [PROTO, FRAME, BINPUT, LONG_BINPUT, BINGET, LONG_BINGET, BININT1, BININT2, BININT, LONG1, BINFLOAT];
 
-/// For the instructions that hold a string or bytes: how many bytes its length takes.
+/// For the instructions that hold a string, bytes or a huge number: how many bytes its length takes.
 fn length_bytes(instruction: u8) -> Option<usize> {
     match instruction {
-        0x8c | b'U' | b'C' => Some(1),
-        b'X' | b'T' | b'B' | 0x8b => Some(4),
+        0x8c | b'U' | b'C' | LONG1 => Some(1),
+        b'X' | b'T' | b'B' | LONG4 => Some(4),
         0x8d | 0x8e | 0x96 => Some(8),
         _ => None,
     }
 }
 
-fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
-}
-
-fn integer(bytes: &[u8]) -> Value {
-    match bytes.last() {
-        Some(0x80..) => Value::NOTHING,
-        _ if bytes.len() > 8 => Value::from_number(u64::MAX),
-        _ => Value::from_number(little_endian(bytes)),
-    }
+/// The low `length` bytes, which have a sign.
+fn integer(bytes: u64, length: u8) -> Value {
+    let spare = 64 - 8 * u32::from(length);
+    let number = (bytes.unbounded_shl(spare) as i64).unbounded_shr(spare);
+    u64::try_from(number).map_or(Value::NOTHING, Value::from_number)
 }
 
 pub struct Machine {
@@ -95,108 +90,104 @@ impl Machine {
         self.heap.bytes() + size_of::<Value>() * (self.stack.len() + self.memo.len() + 4 * self.shared.len())
     }
 
-    /// Runs the whole instructions in `bytes`, and returns what is left.
+    /// Runs instructions until one may be incomplete, and returns what is left.
     pub fn run<'a>(&mut self, mut bytes: &'a [u8]) -> Result<&'a [u8], Flaw> {
         loop {
-            bytes = self.recall_frames(bytes);
-            let (value, rest) = match *bytes {
-                [BINGET, index, ref rest @ ..] => (self.recall(index.into())?, rest),
-                [LONG_BINGET, a, b, c, d, ref rest @ ..] => {
-                    (self.recall(u32::from_le_bytes([a, b, c, d]))?, rest)
+            bytes = self.push_values(bytes);
+            let Some(&[instruction, a, b, c, d, ..]) = bytes.first_chunk::<WINDOW_BYTES>() else {
+                return Ok(bytes);
+            };
+            let index = u32::from_le_bytes([a, b, c, d]) as usize;
+            let length = match instruction {
+                BINGET => self.share(a.into()).map(|()| 2)?,
+                LONG_BINGET => self.share(index).map(|()| 5)?,
+                BINPUT => self.note(a.into()).map(|()| 2)?,
+                LONG_BINPUT => self.note(index).map(|()| 5)?,
+                PROTO if (2..=5).contains(&a) => 2,
+                PROTO => return Err(Flaw::Protocol(a)),
+                FRAME => 9,
+                STOP => {
+                    self.result = Some(self.stack.pop().ok_or(Flaw::Malformed)?);
+                    return Ok(bytes);
                 }
-                [BININT1, a, ref rest @ ..] => (Value::from_number(a.into()), rest),
-                [BININT2, a, b, ref rest @ ..] => {
-                    (Value::from_number(u16::from_le_bytes([a, b]).into()), rest)
-                }
-                [BININT, a, b, c, d, ref rest @ ..] => (integer(&[a, b, c, d]), rest),
-                [LONG1, length, ref rest @ ..] if rest.len() >= length.into() => {
-                    let (digits, rest) = rest.split_at(length.into());
-                    (integer(digits), rest)
-                }
-                [EMPTY_DICT, ref rest @ ..] => (Value::new(Tag::EmptyDict, Value::UNNOTED), rest),
-                [EMPTY_LIST | EMPTY_TUPLE | EMPTY_SET, ref rest @ ..] => {
-                    (Value::new(Tag::EmptyList, Value::UNNOTED), rest)
-                }
-                [NONE, ref rest @ ..] | [BINFLOAT, _, _, _, _, _, _, _, _, ref rest @ ..] => {
-                    (Value::NOTHING, rest)
-                }
-                [NEWTRUE, ref rest @ ..] => (Value::from_number(1), rest),
-                [NEWFALSE, ref rest @ ..] => (Value::from_number(0), rest),
-                _ => match self.rearrange(bytes)? {
-                    Some(rest) => {
-                        bytes = rest;
-                        continue;
-                    }
-                    None => return Ok(bytes),
+                _ => match length_bytes(instruction) {
+                    None => self.rearrange(instruction, &bytes[1..]).map(|()| 1)?,
+                    Some(width) => match self.push_string(instruction, width, &bytes[1..])? {
+                        Some(length) => 1 + length,
+                        None => return Ok(bytes),
+                    },
                 },
             };
-            self.stack.push(value);
-            bytes = rest;
+            bytes = &bytes[length..];
         }
     }
 
-    /// Nine in ten instructions repeat a frame or a string, so those have a loop of their own.
+    /// Nine in ten instructions push a number, or repeat a frame or a string, so those have a loop of their own.
     #[inline(always)]
-    fn recall_frames<'a>(&mut self, mut bytes: &'a [u8]) -> &'a [u8] {
-        let memo = &self.memo[..];
-        loop {
-            let (index, rest) = match *bytes {
-                [BINGET, index, ref rest @ ..] => (index.into(), rest),
-                [LONG_BINGET, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]), rest),
-                _ => return bytes,
+    fn push_values<'a>(&mut self, mut bytes: &'a [u8]) -> &'a [u8] {
+        // As locals, these stay in registers.
+        let (mut stack, memo) = (std::mem::take(&mut self.stack), &self.memo[..]);
+        let recall = |index: u64| memo.get(index as usize).copied().filter(|value| !value.can_grow());
+        while let Some(window) = bytes.first_chunk::<WINDOW_BYTES>() {
+            let [instruction, first, digits @ ..] = *window;
+            let argument = u64::from_le_bytes(digits) << 8 | u64::from(first);
+            let (value, length) = match instruction {
+                BINGET => (recall(first.into()), 2),
+                LONG_BINGET => (recall(argument & 0xffff_ffff), 5),
+                BININT1 => (Some(Value::from_number(first.into())), 2),
+                BININT2 => (Some(Value::from_number(argument & 0xffff)), 3),
+                BININT => (Some(integer(argument, 4)), 5),
+                LONG1 if first <= 8 => {
+                    (Some(integer(u64::from_le_bytes(digits), first)), 2 + usize::from(first))
+                }
+                NEWTRUE | NEWFALSE => (Some(Value::from_number((instruction == NEWTRUE).into())), 1),
+                NONE => (Some(Value::NOTHING), 1),
+                BINFLOAT => (Some(Value::NOTHING), 9),
+                EMPTY_DICT => (Some(Value::new(Tag::EmptyDict, Value::UNNOTED)), 1),
+                EMPTY_LIST | EMPTY_TUPLE | EMPTY_SET => (Some(Value::new(Tag::EmptyList, Value::UNNOTED)), 1),
+                _ => break,
             };
-            let Some(value) = memo.get(index as usize).filter(|value| !value.can_grow()) else {
-                return bytes;
-            };
-            self.stack.push(*value);
-            bytes = rest;
+            let Some(value) = value else { break };
+            stack.push(value);
+            bytes = &bytes[length..];
         }
+        self.stack = stack;
+        bytes
     }
 
-    /// Runs any other instruction. Nothing if it is incomplete, or the last.
+    /// Runs an instruction that has no argument.
     #[inline(always)]
-    fn rearrange<'a>(&mut self, bytes: &'a [u8]) -> Result<Option<&'a [u8]>, Flaw> {
-        let Some((&instruction, rest)) = bytes.split_first() else { return Ok(None) };
-        match (instruction, rest) {
-            (MEMOIZE, _) => self.note(self.memo.len())?,
-            (BINPUT, [index, rest @ ..]) => return self.note((*index).into()).map(|()| Some(rest)),
-            (LONG_BINPUT, &[a, b, c, d, ref rest @ ..]) => {
-                return self.note(u32::from_le_bytes([a, b, c, d]) as usize).map(|()| Some(rest));
+    fn rearrange(&mut self, instruction: u8, rest: &[u8]) -> Result<(), Flaw> {
+        match instruction {
+            MEMOIZE => self.note(self.memo.len()),
+            MARK if self.marks.len() == MAX_MARKS => Err(Flaw::TooDeep),
+            MARK => {
+                self.marks.push(self.stack.len());
+                Ok(())
             }
-            (MARK, _) if self.marks.len() == MAX_MARKS => return Err(Flaw::TooDeep),
-            (MARK, _) => self.marks.push(self.stack.len()),
-            (APPENDS | ADDITEMS, _) => self.marked().and_then(|start| self.fill(start, Heap::extend_list))?,
-            (SETITEMS, _) => self.marked().and_then(|start| self.fill(start, Heap::extend_dict))?,
-            (APPEND, _) => self.fill(self.last(1)?, Heap::extend_list)?,
-            (SETITEM, _) => self.fill(self.last(2)?, Heap::extend_dict)?,
-            (TUPLE | FROZENSET, _) => self.marked().and_then(|start| self.gather(start))?,
-            (TUPLE1..=TUPLE3, _) => self.gather(self.last((instruction - TUPLE1 + 1).into())?)?,
+            APPENDS | ADDITEMS => self.marked().and_then(|start| self.fill(start, Heap::extend_list)),
+            SETITEMS => self.marked().and_then(|start| self.fill(start, Heap::extend_dict)),
+            APPEND => self.fill(self.last(1)?, Heap::extend_list),
+            SETITEM => self.fill(self.last(2)?, Heap::extend_dict),
+            TUPLE | FROZENSET => self.marked().and_then(|start| self.gather(start)),
+            TUPLE1..=TUPLE3 => self.gather(self.last((instruction - TUPLE1 + 1).into())?),
             // Python writes these only for a tuple that holds itself.
-            (POP | POP_MARK, _) => return Err(Flaw::RefersToItself),
-            (PROTO, [2..=5, rest @ ..]) | (FRAME, [_, _, _, _, _, _, _, _, rest @ ..]) => {
-                return Ok(Some(rest));
-            }
-            (PROTO, [protocol, ..]) => return Err(Flaw::Protocol(*protocol)),
-            (STOP, _) => {
-                self.result = Some(self.stack.pop().ok_or(Flaw::Malformed)?);
-                return Ok(None);
-            }
-            _ if WITH_ARGUMENTS.contains(&instruction) => return Ok(None),
-            _ => return self.push_string(instruction, rest),
+            POP | POP_MARK => Err(Flaw::RefersToItself),
+            _ => Err(self.refuse(instruction, rest)),
         }
-        Ok(Some(rest))
     }
 
-    fn push_string<'a>(&mut self, instruction: u8, bytes: &'a [u8]) -> Result<Option<&'a [u8]>, Flaw> {
-        let width = length_bytes(instruction).ok_or_else(|| self.refuse(instruction, bytes))?;
-        let Some((length, rest)) = bytes.split_at_checked(width) else { return Ok(None) };
-        let length = little_endian(length);
+    /// Returns how many of the bytes it took, or nothing if they end first.
+    fn push_string(&mut self, instruction: u8, width: usize, bytes: &[u8]) -> Result<Option<usize>, Flaw> {
+        let (length, rest) = bytes.split_at(width);
+        let length = length.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
         if length > MAX_STRING_BYTES {
             return Err(Flaw::LongString(length));
         }
-        let Some((text, rest)) = rest.split_at_checked(length as usize) else { return Ok(None) };
-        self.stack.push(self.heap.add_text(text));
-        Ok(Some(rest))
+        let Some(text) = rest.get(..length as usize) else { return Ok(None) };
+        let is_number = matches!(instruction, LONG1 | LONG4);
+        self.stack.push(if is_number { Value::from_number(u64::MAX) } else { self.heap.add_text(text) });
+        Ok(Some(width + text.len()))
     }
 
     #[cold]
@@ -213,12 +204,12 @@ impl Machine {
         Flaw::Code(names.join(".").chars().take(80).collect())
     }
 
-    fn recall(&mut self, index: u32) -> Result<Value, Flaw> {
-        let value = *self.memo.get(index as usize).ok_or(Flaw::Malformed)?;
-        if value.can_grow() {
-            self.shared.insert(identity(value));
-        }
-        Ok(value)
+    /// Repeats a container.
+    fn share(&mut self, index: usize) -> Result<(), Flaw> {
+        let value = *self.memo.get(index).ok_or(Flaw::Malformed)?;
+        self.shared.insert(identity(value));
+        self.stack.push(value);
+        Ok(())
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ pub use heap::{Action, Heap};
 pub use value::{Tag, Value};
 
 use crate::Refusal;
-use machine::Machine;
+use machine::{Machine, WINDOW_BYTES};
 
 const READ_BYTES: u64 = 256 << 10;
 /// About 80 million events.
@@ -88,7 +88,14 @@ pub fn read(mut source: impl Read) -> Result<Pickle, Refusal> {
     loop {
         let added = source.by_ref().take(READ_BYTES).read_to_end(&mut buffer)?;
         length += added as u64;
-        let left = machine.run(&buffer)?.len();
+        if added == 0 {
+            // Zero is no instruction, so a pickle that runs into this padding was cut short.
+            buffer.extend([0; WINDOW_BYTES]);
+        }
+        let left = match machine.run(&buffer) {
+            Err(Flaw::Malformed | Flaw::Protocol(0)) if added == 0 => 0,
+            left => left?.len(),
+        };
         if let Some(root) = machine.result {
             return Ok(Pickle { heap: machine.heap, root, length });
         }
