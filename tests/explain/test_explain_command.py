@@ -55,7 +55,8 @@ def test_a_saved_report_opens_as_it_was(content):
     first = outcome(content)
     report = json.loads(first.json)
     search = {"schema": 1, "kind": "max", "largest": 8, "report": report}
-    for saved in (first.json, json.dumps(report, sort_keys=True), json.dumps(search)):
+    reordered = json.dumps(report, sort_keys=True), json.dumps(dict(reversed(report.items())))
+    for saved in (first.json, *reordered, json.dumps(search)):
         again = outcome(saved)
         assert (again.json, again.plain) == (first.json, first.plain)
         assert again.allocator_text(False) == first.allocator_text(False)

@@ -29,11 +29,13 @@ const FOREIGN: [(&[u8], &str); 7] = [
     ),
 ];
 
-/// A tool may have sorted the keys, but a report has one of these first.
+/// A tool may have reordered the keys, and a log in JSON may have some of the same ones.
 static SAVED: LazyLock<Regex> = LazyLock::new(|| {
     let first =
         r#"schema"\s*:\s*\d+\s*,\s*"kind"|kind"\s*:\s*"(report|max|scan)"|largest"|verdict"|breakdown""#;
-    Regex::new(&format!(r#"^\s*\{{\s*"({first}|allocator")"#)).expect("the pattern is valid")
+    let anywhere = r#"kind"\s*:\s*"report"|peak_is_lower_bound""#;
+    Regex::new(&format!(r#"(?s-u)^\s*\{{(\s*"({first}|allocator")|.*"({anywhere}))"#))
+        .expect("the pattern is valid")
 });
 
 pub enum Kind {
