@@ -83,6 +83,13 @@ KINDS = [
     ("slurmstepd: error: Detected 1 oom_kill event in StepId=5.0.", "host-memory", None),
     ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "shared-memory", None),
     ("unable to write to file </torch_1_2>: No space left on device (28)", "shared-memory", None),
+    ("unable to open shared memory object </torch_1_2> in read-write mode", "shared-memory", None),
+    ("sl = _multiprocessing.SemLock(\nOSError: [Errno 28] No space left on device", "shared-memory", None),
+    ("memory allocation of 4096 bytes failed", "host-memory", 4096),
+    ("NCCL WARN Failed to CUDA calloc 2097152 bytes", "undetermined", 2 * MIB),
+    ("RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED", "undetermined", None),
+    ("Error: total bytes of NDArray > 2**32", "huge-allocation", None),
+    ("Tried to allocate 1.00 GiB ... 8.00 GiB allowed; 7.50 GiB is allocated", "memory-limit", GIB),
 ]
 CHATTER = "".join(f"step {step}: 3.1 GiB allocated, 9.0 GiB free\n" for step in range(7000))
 
@@ -187,6 +194,12 @@ def test_the_failure_that_ended_the_job_is_the_one_explained():
     assert gist(f"WARNING: skipping a batch: {FULL}\n{CHATTER}{killed}")[0] == "host-memory"
     assert gist(f"{traceback()}{CHATTER}{killed}")[0] == "full"
     assert gist(f"{FULL}\n{CHATTER}{new(allocated=3)}")[0] == "other-process"
+
+
+def test_an_unknown_librarys_error_counts_only_when_alone():
+    error = "somelib.Error: Out of memory allocating 1,048,576 bytes"
+    assert (gist(error), explain(error)["verdict"]) == (("undetermined", MIB), "unknown")
+    assert gist(f"{FULL}\n{error}")[0] == "full"
 
 
 def test_a_warning_is_no_verdict():

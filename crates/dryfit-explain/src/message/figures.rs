@@ -36,13 +36,15 @@ const PHRASES: [(Field, &[&str]); 10] = [
             "invalidbuffersize:#",
             "unableto(?:allocate|mmap)#",
             "tryingtomap#",
+            "(?:failedto|couldnot)(?:allocate|cudacalloc)(?:async|tensorwith)?#",
+            "memoryalloca(?:ting|tionof)#",
         ],
     ),
     (Field::Capacity, &["#totalcapacity", "totalcapaci?tyof#", "devicelimit:#", "maxallowed:#"]),
     (Field::Free, &["#isfree", ";#free", r"free\(accordingtocuda\):#"]),
     (
         Field::Allocated,
-        &["#alreadyallocated", "#isallocatedby", "(?:currently|mps)allocated:#", "oftheallocatedmemory#"],
+        &["#alreadyallocated", "#isallocated", "(?:currently|mps)allocated:#", "oftheallocatedmemory#"],
     ),
     // Before torch 1.4, "cached" left out what was allocated.
     (Field::Unallocated, &["#isreserved", ";#cached"]),
@@ -134,7 +136,9 @@ impl Figures {
         let device = DEVICE.captures(message).and_then(|found| found[1].parse().ok());
         match wording {
             Wording::Allocator => {}
-            Wording::HostAllocation => return Self { requested: requested(), ..Self::default() },
+            Wording::HostAllocation | Wording::Driver | Wording::Vague => {
+                return Self { requested: requested(), ..Self::default() };
+            }
             Wording::Retry => {
                 let figure = |group: usize| RETRY.captures(message)?[group].parse().ok();
                 let [free, capacity] =

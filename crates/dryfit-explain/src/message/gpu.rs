@@ -174,8 +174,9 @@ fn impossible(account: &Account, setting: &Setting) -> Option<Finding> {
         _ if figures.is_absurd => {
             "One tensor asked for more than an exabyte, so its size is a mistake.".into()
         }
-        Some(bytes) if setting.exceeds_a_buffer => {
-            format!("One tensor of {} is more than Metal allows in one buffer.", show(bytes))
+        requested if setting.exceeds_a_buffer => {
+            let size = requested.map(|bytes| format!(" of {}", show(bytes))).unwrap_or_default();
+            format!("One tensor{size} is more than Metal allows in one buffer.")
         }
         Some(bytes @ BEYOND_MOST_CARDS..) if figures.capacity.is_none() => {
             format!("One tensor of {} is more than almost any card has.", show(bytes))
@@ -198,7 +199,9 @@ pub fn findings(account: &Account, setting: &Setting) -> Vec<Finding> {
     if let Some(finding) = impossible(account, setting) {
         return vec![finding];
     }
-    if figures.blames_a_limit {
+    let wanted = figures.allocated.zip(figures.requested).map(|(held, more)| held.saturating_add(more));
+    let is_over_a_limit = figures.allowed.is_some_and(|allowed| wanted > Some(allowed));
+    if figures.blames_a_limit || (is_over_a_limit && figures.capacity.is_none()) {
         let message = "The request would have taken the process over the limit that was set for it.";
         return vec![Finding {
             bytes: None,

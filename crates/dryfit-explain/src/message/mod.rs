@@ -36,7 +36,7 @@ fn pattern(text: &str) -> Regex {
 fn setting(sighting: &Sighting) -> Setting {
     let (message, traceback) = (&sighting.message, &sighting.traceback);
     let starts_with = |words: &[&str]| words.iter().any(|word| message.starts_with(word));
-    let exceeds_a_buffer = starts_with(&["invalidbuffersize"]);
+    let exceeds_a_buffer = starts_with(&["invalidbuffersize", "totalbytesofndarray"]);
     let backend = match () {
         () if exceeds_a_buffer || starts_with(&["mps"]) => Backend::Mps,
         () if starts_with(&["hip"]) => Backend::Hip,
@@ -125,7 +125,7 @@ pub fn explain(source: impl Read) -> Result<Report, Refusal> {
         findings.into_iter().map(|finding| Finding { file: file.clone(), line, ..finding }).collect();
     report.evidence = account.facts();
     report.caveats.push(match sighting.wording {
-        Wording::Allocator | Wording::Driver | Wording::NoAlgorithm | Wording::Retry => {
+        Wording::Allocator | Wording::Driver | Wording::NoAlgorithm | Wording::Symptom | Wording::Retry => {
             "A message shows one moment. It can't tell what the tensors are, whether they grew from step to step, or \
              how much the whole step needs. A rehearsal can: add the job's arguments to the command below."
                 .into()

@@ -18,7 +18,7 @@ const MESSAGE_BYTES: usize = 4000;
 const LINES_BEFORE: usize = 2000;
 const BYTES_BEFORE: usize = 1 << 20;
 /// The longest that a wording can be.
-const WORDING_BYTES: usize = 64;
+const WORDING_BYTES: usize = 100;
 const KEPT_PER_WORDING: usize = 16;
 /// Messages this near the last one are part of the same failure, as when a launcher kills the other ranks.
 const AFTERMATH_LINES: u64 = 400;
@@ -150,6 +150,9 @@ impl Search {
                 found.push((wording, start));
             }
         }
+        if found.is_empty() && wordings::is_vague(&text[prefix..own]) && !IS_CODE.is_match(line.body()) {
+            found.push((Wording::Vague, prefix));
+        }
         found
     }
 
@@ -215,7 +218,7 @@ impl Search {
         })?;
         let decisive = all.remove(index);
         all.reverse();
-        all.retain(|sighting| sighting.wording != decisive.wording);
+        all.retain(|sighting| ![decisive.wording, Wording::Vague].contains(&sighting.wording));
         all.dedup_by_key(|sighting| sighting.wording);
         Some(Found {
             count: self.counts[&decisive.wording],

@@ -61,12 +61,26 @@ fn driver(sighting: &Sighting) -> Finding {
             "Set pin_memory=False, or lower num_workers and prefetch_factor.",
         );
     }
+    if sighting.message.starts_with("lessthandesired") {
+        return finding(
+            Cause::OtherProcess,
+            "vLLM wanted a bigger share of the card than was free when it started, so something else held the rest.",
+            "Find the holder with nvidia-smi. If that is your own training, lower gpu_memory_utilization.",
+        );
+    }
+    if sighting.message.starts_with("noavailablememory") {
+        return finding(
+            Cause::MemoryLimit,
+            "The model took all of the share of the card that vLLM was given, and left none for its cache.",
+            "Raise gpu_memory_utilization. If it is near 1 already, lower max_model_len or use more cards.",
+        );
+    }
     undetermined(if sighting.message.chars().take(32).collect::<String>().contains("alloc_failed") {
         "A CUDA library couldn't get memory of its own, outside PyTorch's allocator. The card may have been full, \
          but an earlier kernel's bad index gives this error too: CUDA_LAUNCH_BLOCKING=1 would show that."
     } else {
-        "This message has no figures. At the job's first use of the GPU it usually means that another process holds \
-         the card; later, that the job itself filled it."
+        "This message doesn't say who held the memory. At the job's first use of the GPU it usually means that another \
+         process holds the card; later, that the job itself filled it."
     })
 }
 
@@ -100,6 +114,24 @@ pub fn findings(sighting: &Sighting) -> Vec<Finding> {
              type or a mismatched cuDNN gives this error too.",
             "Try a batch of one. If that fails as well, it isn't memory.",
         ),
+        Wording::Symptom => finding(
+            Cause::Undetermined,
+            "A library or the driver failed without naming memory. A full card often does this, but so do an earlier \
+             kernel's fault and mismatched versions.",
+            "Try a batch of one on a card that no other process holds. If that fails as well, it isn't memory.",
+        ),
+        Wording::NoSharedObject => finding(
+            Cause::SharedMemory,
+            "A tensor couldn't be shared between processes. That usually means too many open files, not too many \
+             bytes: each tensor from a DataLoader's worker has one for as long as it is kept.",
+            "Clone whatever you keep from a batch, or raise `ulimit -n`. Check also `df -h /dev/shm`.",
+        ),
+        Wording::Vague => finding(
+            Cause::Undetermined,
+            "This error speaks of a lack of memory, but isn't one of PyTorch's allocators', so it doesn't show \
+             whether a GPU or the host's RAM ran out.",
+            "Watch nvidia-smi and `free -h` while the job runs, to see which fills.",
+        ),
         Wording::WorkerExited => finding(
             Cause::Undetermined,
             "A DataLoader's worker died, and this message doesn't say why. It may have run out of RAM or of shared \
@@ -126,6 +158,9 @@ pub fn name(wording: Wording) -> &'static str {
         Wording::Killed => "a process killed with SIGKILL",
         Wording::BusError => "a bus error",
         Wording::NoAlgorithm => "a failure of cuDNN",
+        Wording::Symptom => "a failure of a GPU's library",
+        Wording::NoSharedObject => "a tensor that couldn't be shared",
+        Wording::Vague => "an error about memory",
         Wording::WorkerExited => "a DataLoader's worker that died",
         Wording::Retry => "a warning that the card was full",
     }
