@@ -1,8 +1,12 @@
+import contextlib
+import functools
+import gc
 import json
 import os
 import random
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +16,10 @@ import pytest
 
 TESTS = Path(__file__).parent
 DRYFIT = [sys.executable, "-m", "dryfit"]
+FRAMEWORKS = ("transformers.trainer", "lightning")
+
+# Each core has a pytest worker, and spare threads would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Those tests need a GPU, so test_virtual_gpu.py runs them inside a rehearsal.
 collect_ignore = [] if os.environ.get("DRYFIT") else ["on_gpu"]
@@ -27,6 +35,11 @@ def train(steps, rows=8, width=64):
         optimizer.step()
         optimizer.zero_grad()
 """
+
+
+def pytest_collection_finish():
+    # Recovery and `measure` collect garbage, which is slow with all of torch to look through.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +86,40 @@ def run(project, tmp_path):
         print(done.stdout, done.stderr)
         fields = json.loads(report.read_text()) if report.exists() else None
         return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr, report=fields)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def _warm_server():
+    """Gives the socket of a `warm/server.py` that has imported these modules."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(*modules):
+            address = Path(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+            python = [sys.executable, "-EBuc", (TESTS / "warm" / "server.py").read_text(), address]
+            command = [*DRYFIT, "run", "--gpu", "t4", "--all", "--unprotected", "--", *python]
+            server = subprocess.Popen([*command, "torch._dynamo", *modules], stdout=subprocess.PIPE)
+            stack.enter_context(server)
+            stack.callback(server.terminate)
+            assert server.stdout.readline() == b"ready\n"
+            return address
+
+        yield start
+
+
+@pytest.fixture
+def run_warm(run, _warm_server):
+    """Like `run` on a script's `Path`, without the seconds that importing torch and `imports` takes.
+
+    Files are not protected, the hooks start after those imports, and the script is no child of dryfit's.
+    """
+
+    def start(*arguments, gpu="t4", imports=()):
+        place = next(place for place, word in enumerate(arguments) if isinstance(word, Path))
+        client = [sys.executable, "-IS", TESTS / "warm" / "client.py", _warm_server(*imports)]
+        return run("--unprotected", *arguments[:place], "--", *client, *arguments[place:], gpu=gpu)
 
     return start
 

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import DRYFIT
+from conftest import DRYFIT, FRAMEWORKS
 
 
 def test_all_runs_to_the_end(run, script):
@@ -19,7 +19,7 @@ def test_all_runs_to_the_end(run, script):
     assert result.out.startswith("DRYFIT 1\n")
 
 
-def test_the_batch_after_the_last_step_is_not_run(run, script):
+def test_the_batch_after_the_last_step_is_not_run(run_warm, script):
     path = script("""
         model = nn.Linear(8, 8).cuda()
         optimizer = torch.optim.SGD(model.parameters())
@@ -28,17 +28,17 @@ def test_the_batch_after_the_last_step_is_not_run(run, script):
             if index % 3 == 2:
                 optimizer.step()
     """)
-    assert run("--steps", "2", path).report["coverage"] == {
+    assert run_warm("--steps", "2", path).report["coverage"] == {
         "steps_run": 2,
         "steps_skipped": 0,
         "batches_seen": 6,
         "complete": False,
         "unseen": [],
     }
-    assert run("--steps", "3", path).report["oom"]["step"] == 3
+    assert run_warm("--steps", "3", path).report["oom"]["step"] == 3
 
 
-def test_a_second_optimizer_makes_its_state_but_is_not_counted(run, script):
+def test_a_second_optimizer_makes_its_state_but_is_not_counted(run_warm, script):
     path = script("""
         class Wrapped(torch.optim.Adam):
             def step(self):
@@ -51,11 +51,11 @@ def test_a_second_optimizer_makes_its_state_but_is_not_counted(run, script):
                 model(torch.ones(1024).cuda()).sum().backward()
                 optimizer.step()
     """)
-    report = run("--steps", "1", path).report
+    report = run_warm("--steps", "1", path).report
     assert (report["coverage"]["steps_run"], report["breakdown"]["parts"]["optimizer"]) == (1, 16 << 20)
 
 
-def test_an_epoch_and_its_evaluation_are_complete(run, script):
+def test_an_epoch_and_its_evaluation_are_complete(run_warm, script):
     path = script("""
         model = nn.Linear(8, 8).cuda()
         optimizer = torch.optim.SGD(model.parameters())
@@ -67,17 +67,17 @@ def test_an_epoch_and_its_evaluation_are_complete(run, script):
             with torch.no_grad():
                 model.eval()(torch.ones(9, 8).cuda())
     """)
-    assert [run("--strict", "--steps", steps, path).status for steps in ("2", "3")] == [4, 0]
+    assert [run_warm("--strict", "--steps", steps, path).status for steps in ("2", "3")] == [4, 0]
 
 
-def test_updates_by_hand_end_too(run, script):
+def test_updates_by_hand_end_too(run_warm, script):
     path = script("""
         weight = torch.ones(64, 64, device="cuda", requires_grad=True)
         while True:
             (weight @ weight).sum().backward()
             weight.data -= weight.grad
     """)
-    report = run(path).report
+    report = run_warm(path).report
     assert (report["verdict"], report["coverage"]["steps_run"]) == ("fits", 0)
 
 
@@ -88,7 +88,7 @@ def test_a_shell_script_does_not_go_on_to_its_next_line(run, script, project):
     assert (result.status, "next line" in result.out) == (0, False)
 
 
-def test_lightning_accumulates_inside_its_closure(run, script):
+def test_lightning_accumulates_inside_its_closure(run_warm, script):
     path = script("""
         import lightning
         class Task(lightning.LightningModule):
@@ -103,7 +103,7 @@ def test_lightning_accumulates_inside_its_closure(run, script):
         trainer = lightning.Trainer(max_epochs=1000, accumulate_grad_batches=3)
         trainer.fit(Task(), torch.utils.data.DataLoader(torch.ones(99, 1024), 2))
     """)
-    oom = run(path).report["oom"]
+    oom = run_warm(path, imports=FRAMEWORKS).report["oom"]
     assert (oom["step"], oom["phase"]) == (3, "forward")
 
 

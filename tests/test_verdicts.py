@@ -82,9 +82,9 @@ def test_activations_that_do_not_fit(run, script, allocator):
         (13_000, "optimizer", "  optimizer.step"),
     ],
 )
-def test_the_failing_phase_and_line(run, script, width, phase, code):
+def test_the_failing_phase_and_line(run_warm, script, width, phase, code):
     path = script(STACK)
-    report = run(path, str(width), "8").report
+    report = run_warm(path, str(width), "8").report
     assert (report["oom"]["step"], report["oom"]["phase"]) == (1, phase)
     assert report["oom"]["line"] == max(
         n for n, text in enumerate(path.read_text().splitlines(), 1) if code in text
@@ -111,7 +111,7 @@ def test_an_unseeded_evaluation_batch_is_replayed(run, script):
     )
 
 
-def test_a_caught_error_that_the_script_recovers_from(run, script):
+def test_a_caught_error_that_the_script_recovers_from(run_warm, script):
     path = script("""
         rows = 1 << 27
         while True:
@@ -121,23 +121,23 @@ def test_a_caught_error_that_the_script_recovers_from(run, script):
             except torch.OutOfMemoryError:
                 rows //= 4
     """)
-    report = run(path).report
+    report = run_warm(path).report
     assert (report["verdict"], report["coverage"]["complete"]) == ("fits", True)
     assert any("ran out of memory 2 times" in caveat for caveat in report["caveats"])
 
 
-def test_a_caught_error_that_ends_training(run, script):
+def test_a_caught_error_that_ends_training(run_warm, script):
     path = script("""
         try:
             train(2, 1 << 25)
         except torch.OutOfMemoryError:
             print("giving up")
     """)
-    assert run(path).status == 3
+    assert run_warm(path).status == 3
 
 
 @pytest.mark.parametrize("skip", ["continue", "pass"])
-def test_a_script_that_skips_every_batch(run, script, skip):
+def test_a_script_that_skips_every_batch(run_warm, script, skip):
     path = script(f"""
         model = nn.Linear(64, 64).cuda()
         optimizer = torch.optim.SGD(model.parameters())
@@ -148,13 +148,13 @@ def test_a_script_that_skips_every_batch(run, script, skip):
                 {skip}
             optimizer.step()
     """)
-    report = run(path).report
+    report = run_warm(path).report
     assert (report["oom"]["step"], report["oom"]["line"]) == (1, line_of(path, "expand"))
     assert report["needed_bytes"] >= 16 * GIB
 
 
 @pytest.mark.parametrize(("loader", "phase"), [("training", "forward"), ("validation", "evaluation")])
-def test_a_frozen_model_takes_the_phase_of_its_batch(run, script, loader, phase):
+def test_a_frozen_model_takes_the_phase_of_its_batch(run_warm, script, loader, phase):
     path = script(f"""
         frozen, head = nn.Linear(64, 64).cuda().eval(), nn.Linear(64, 1).cuda()
         optimizer = torch.optim.SGD(head.parameters())
@@ -166,10 +166,10 @@ def test_a_frozen_model_takes_the_phase_of_its_batch(run, script, loader, phase)
                 head(hidden).sum().backward()
                 optimizer.step()
     """)
-    assert run(path).report["oom"]["phase"] == phase
+    assert run_warm(path).report["oom"]["phase"] == phase
 
 
-def test_a_leak_has_no_needed_size(run, script):
+def test_a_leak_has_no_needed_size(run_warm, script):
     path = script("""
         model, kept = nn.Linear(8, 8).cuda(), []
         optimizer = torch.optim.SGD(model.parameters())
@@ -178,19 +178,19 @@ def test_a_leak_has_no_needed_size(run, script):
             model(torch.ones(8, device="cuda")).sum().backward()
             optimizer.step()
     """)
-    assert any("grew by 1.00 GiB with each step" in caveat for caveat in run(path).report["caveats"])
-    report = run("--all", path).report
+    assert any("grew by 1.00 GiB with each step" in caveat for caveat in run_warm(path).report["caveats"])
+    report = run_warm("--all", path).report
     assert (report["oom"]["step"], report["needed_bytes"], report["breakdown"]["basis"]) == (15, None, "peak")
     assert report["breakdown"]["lines"][0]["line"] == line_of(path, "kept.append")
 
 
-def test_memory_sets_the_capacity_and_little_room_is_tight(run, script):
-    result = run("--memory", "4GiB", script("torch.empty(3900 << 20, dtype=torch.uint8, device='cuda')"))
+def test_memory_sets_the_capacity_and_little_room_is_tight(run_warm, script):
+    result = run_warm("--memory", "4GiB", script("torch.empty(3900 << 20, dtype=torch.uint8, device='cuda')"))
     assert (result.report["gpu"]["capacity_bytes"], result.report["tight"]) == (4 * GIB, True)
     assert "tight" in result.out
 
 
-def test_invented_sizes_are_named_and_fail_strict(run, script):
+def test_invented_sizes_are_named_and_fail_strict(run_warm, script):
     path = script("""
         scores = nn.Linear(4, 300).cuda()(torch.ones(4).cuda())
         ids = torch.arange(300).cuda()
@@ -199,7 +199,7 @@ def test_invented_sizes_are_named_and_fail_strict(run, script):
         count = int((scores > 0.9).sum())
         torch.ones(count, device="cuda")
     """)
-    result = run("--strict", path)
+    result = run_warm("--strict", path)
     (caveat,) = [caveat for caveat in result.report["caveats"] if "decided a size" in caveat]
     assert result.status == 4
     assert caveat.count("train.py:") == 2

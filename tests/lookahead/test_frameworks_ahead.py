@@ -1,17 +1,18 @@
 """Look-ahead names the step that running every step names, and stops where the script would."""
 
 import pytest
-from conftest import TESTS
+from conftest import FRAMEWORKS, TESTS
 
 RAGGED = TESTS / "scripts" / "ragged.py"
 
 
 @pytest.fixture
-def ragged(run):
-    # Protecting files is tested elsewhere, and takes a third of the time.
-    return lambda arguments, *flags: run(
-        "--memory", "1GiB", "--unprotected", *flags, RAGGED, *arguments.split()
-    )
+def ragged(run_warm):
+    def rehearse(arguments, *flags):
+        imports = FRAMEWORKS if arguments.startswith(("trainer", "lightning")) else ()
+        return run_warm("--memory", "1GiB", *flags, RAGGED, *arguments.split(), imports=imports)
+
+    return rehearse
 
 
 @pytest.mark.parametrize("loop", ["plain --workers 2", "trainer", "lightning"])

@@ -25,9 +25,8 @@ def block(kib):
 
 
 @pytest.fixture
-def rehearse(run, script):
-    # Protecting files is tested elsewhere, and takes a third of the time.
-    return lambda code, *flags: run("--memory", "1GiB", "--unprotected", *flags, script(code, PRELUDE)).report
+def rehearse(run_warm, script):
+    return lambda code, *flags: run_warm("--memory", "1GiB", *flags, script(code, PRELUDE)).report
 
 
 @pytest.fixture

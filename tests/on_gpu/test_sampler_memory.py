@@ -10,9 +10,6 @@ from torch import nn
 
 GIB = 1 << 30
 
-# `measure` collects garbage, which is slow with all of torch to look through.
-gc.freeze()
-
 
 @pytest.fixture(autouse=True)
 def _empty_card():
