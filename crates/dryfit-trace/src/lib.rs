@@ -14,5 +14,5 @@ mod machine;
 pub use event::{Category, Event, Note, Phase, Site, Tensor};
 pub use evidence::{Holder, Padded};
 pub use log::{Reader, Writer};
-pub use lookahead::{BatchSizes, Plan, Probed, Probes, Reading, Skip, Suspect};
+pub use lookahead::{BatchSizes, Plan, Probed, Probes, Reading, Remedy, Skip, Suspect};
 pub use machine::{MAX_DEVICES, Machine, RUN_FOLDER_VARIABLE};

@@ -16,6 +16,19 @@ pub struct Plan {
     /// For a replay, which repeats the first run's.
     pub skips: Vec<Skip>,
     pub probes: Option<Probes>,
+    /// Changes to make from outside the script.
+    pub remedies: Vec<Remedy>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(tag = "name", rename_all = "snake_case")]
+pub enum Remedy {
+    ExpandableSegments,
+    FusedOptimizer,
+    Checkpointing,
+    NoGradInEvaluation,
+    CollectGarbage,
+    SmallerBatch { divisor: u64 },
 }
 
 impl Plan {
@@ -27,9 +40,9 @@ impl Plan {
 /// Turns of a training or evaluation loop that were not run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Skip {
-    /// Passes over DataLoaders are numbered in the order of their first batches.
-    pub feed: u32,
-    /// How many batches that pass had delivered before.
+    /// Passes over DataLoaders are numbered in the order of their first batches. A loop may have none.
+    pub feed: Option<u32>,
+    /// How many batches that pass had delivered before, or else how many blocks had been made.
     pub position: u64,
     pub turns: u64,
     pub steps: u64,

@@ -25,6 +25,8 @@ pub struct Leak {
     pub is_concatenated: bool,
     /// Whether the script has let go of such blocks before, as of a list at an epoch's end.
     pub has_let_go: bool,
+    /// Whether blocks are still being added, and not just left from a loop that is over.
+    pub is_current: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +68,8 @@ struct Swelling {
 pub struct Keeping {
     /// From the latest census.
     pub variables: Vec<Variable>,
+    /// The blocks at that census.
+    pub alive: Vec<Holding>,
     /// By site, the bytes of earlier turns that only Python's garbage collector freed.
     pub collected: HashMap<Option<u32>, u64>,
     pub is_collecting: bool,
@@ -141,6 +145,11 @@ impl Keeping {
         } else {
             (batch_unit(kept[kept.len() / 2].born), real / u64::from(now.turn - first.turn))
         };
+        let last = kept.iter().map(|block| block.born).max_by_key(|born| born.turn)?;
+        let is_current = match unit {
+            Unit::Step => now.step - last.step <= 2 + 2 * (last.step - first.step) / (steps.len() as u64 - 2),
+            _ => now.turn - last.turn <= 2 && now.step == last.step,
+        };
         let has_let_go = sites.first().is_some_and(|(site, _)| self.let_go.contains_key(site));
         Some(Leak {
             bytes_each,
@@ -149,6 +158,7 @@ impl Keeping {
             sites,
             is_concatenated: false,
             has_let_go,
+            is_current,
         })
     }
 
@@ -162,7 +172,15 @@ impl Keeping {
                 _ => (batch_unit(last.0), u64::from(last.0.turn - first.0.turn)),
             };
             let (bytes_each, sites) = ((last.1 - first.1) / count, vec![(*site, total_bytes)]);
-            Some(Leak { bytes_each, unit, total_bytes, sites, is_concatenated: true, has_let_go: false })
+            Some(Leak {
+                bytes_each,
+                unit,
+                total_bytes,
+                sites,
+                is_concatenated: true,
+                has_let_go: false,
+                is_current: true,
+            })
         });
         leaks.max_by_key(|leak| (leak.total_bytes, leak.sites[0].0))
     }

@@ -12,6 +12,8 @@ pub struct Skips {
     pub batches_read: u64,
     pub batches_unread: u64,
     pub carried_bytes: u64,
+    /// Whether a loop with no DataLoader was skipped, so that its batches are unknown.
+    pub are_blind: bool,
     /// Of that, what has yet to be allocated.
     ballast_due: u64,
     /// Whether the script's counters have been tampered with.
@@ -34,6 +36,7 @@ impl Skips {
         self.batches_unread += skip.batches_unread;
         self.carried_bytes += skip.carried_bytes;
         self.ballast_due = skip.carried_bytes;
+        self.are_blind |= skip.feed.is_none();
         self.all.push(skip);
         self.reading = None;
     }

@@ -1,10 +1,34 @@
-//! Why a run fails. Each cause has a module.
+//! Why a run fails. Each cause has a module, and `ranking` puts the decisive one first.
 
+mod activations;
+mod attention;
+mod case;
+mod fragmentation;
+mod hoard;
+mod huge_allocation;
+pub(crate) mod idle_gpus;
+mod kept_graph;
+mod kept_tensors;
+mod logits;
 pub(crate) mod long_sample;
+mod memory_limit;
+mod needless_grad;
+mod optimizer_state;
+mod optimizer_temporaries;
+mod other_process;
+mod padding;
+mod ranking;
+mod reference_cycle;
+#[cfg(test)]
+mod tests;
+mod weights;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub use case::Subject;
+pub use ranking::find;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     Activations,

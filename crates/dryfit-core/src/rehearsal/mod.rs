@@ -142,7 +142,8 @@ fn replay_failure(
     ));
     run.length = Length::Steps(failure.step);
     let skips = process.skips.all.clone();
-    run.plan = Plan { reads_on: false, may_skip: !skips.is_empty(), seconds: None, skips, probes };
+    run.plan =
+        Plan { reads_on: false, may_skip: !skips.is_empty(), seconds: None, skips, probes, ..run.plan };
     run.replayed_step = Some(failure.step);
     run.machine.unlimited_after_failures = Some(failure.ordinal);
     let replay = run.observe(watcher)?;

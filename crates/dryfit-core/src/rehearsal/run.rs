@@ -72,7 +72,7 @@ impl Run<'_> {
                 return Err(Error::Fault("the supervisor ended without saying how the command did".into()));
             }
         };
-        Ok(Observation { processes, end })
+        Ok(Observation { processes, end, has_looked_ahead: self.plan.reads_on })
     }
 
     fn write_orders(&self, folder: &RunFolder, caches: &Caches) -> io::Result<()> {

@@ -4,6 +4,7 @@ mod account;
 pub mod details;
 pub mod html;
 mod page;
+mod remedies;
 mod source;
 mod terminal;
 
@@ -42,6 +43,9 @@ pub struct Report {
     pub breakdown: Option<Breakdown>,
     pub findings: Vec<Finding>,
     pub fixes: Vec<Fix>,
+    /// The smallest listed card that should hold the failing step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub smallest_gpu: Option<String>,
     pub coverage: Coverage,
     pub caveats: Vec<String>,
     /// What a message or a snapshot says, and the arithmetic on it.

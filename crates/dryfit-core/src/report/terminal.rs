@@ -49,11 +49,7 @@ impl Report {
         for fact in &self.evidence {
             page.labelled(&printable(&fact.label), &fact.text);
         }
-        for finding in &self.findings {
-            page.line("");
-            page.labelled("cause", &finding.message);
-            page.labelled("advice", &finding.advice);
-        }
+        self.write_remedies(&mut page);
         let is_telling = self.verdict != Verdict::Unknown || !self.source.is_rehearsal();
         match self.breakdown.as_ref().filter(|_| is_telling) {
             Some(breakdown) => write_breakdown(&mut page, self, breakdown),

@@ -2,9 +2,9 @@
 
 use dryfit_trace::Note;
 
-use super::{End, Judgement, Observation, coverage};
+use super::{End, Judgement, Observation, coverage, growth};
 use crate::analysis::Process;
-use crate::report::{Report, counted, place};
+use crate::report::{Report, counted, grouped, place};
 use crate::size::show;
 
 const MAX_PLACES: usize = 4;
@@ -12,13 +12,16 @@ const MAX_PLACES: usize = 4;
 pub fn of(seen: &Observation, judgement: &Judgement, report: &Report) -> Vec<String> {
     let mut caveats = Vec::new();
     match judgement {
-        Judgement::OutOfMemory(_, failure) => {
+        Judgement::OutOfMemory(process, failure) => {
             if let Some(leak) = &failure.leak {
-                caveats.push(format!(
-                    "Memory grew by {} per {}, so what it needs depends on how many follow.",
-                    show(leak.bytes_each),
-                    leak.unit
-                ));
+                if process.skips.carried_bytes > 0 {
+                    caveats.push(format!(
+                        "The step is extrapolated from growth of {} per {}. If the script bounds what it keeps, \
+                         it may stop growing first: --all runs every step.",
+                        show(leak.bytes_each),
+                        leak.unit
+                    ));
+                }
             } else if report.needed_bytes.is_none() {
                 let least = show(failure.allocated + failure.requested.unwrap_or(0));
                 caveats.push(format!(
@@ -71,12 +74,13 @@ fn survived_failures(process: &Process) -> Option<String> {
 }
 
 fn leak(process: &Process, headroom: u64) -> Option<String> {
-    let leak = process.leak()?;
+    let leak = process.leak().filter(|leak| leak.is_current && !leak.has_let_go)?;
+    let turns = headroom.checked_div(leak.bytes_each).filter(|turns| *turns < growth::HORIZON)?;
     Some(format!(
         "Memory grew by {} with each {}. If that goes on, the card is full after about {} more.",
         show(leak.bytes_each),
         leak.unit,
-        headroom / leak.bytes_each.max(1)
+        grouped(turns)
     ))
 }
 

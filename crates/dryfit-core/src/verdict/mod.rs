@@ -3,6 +3,7 @@
 pub mod breakdown;
 mod caveats;
 mod coverage;
+mod growth;
 mod judgement;
 #[cfg(test)]
 mod tests;
@@ -10,8 +11,10 @@ mod tests;
 use dryfit_trace::Note;
 
 use crate::analysis::{Device, Failure, Focus, Process};
-use crate::findings::long_sample;
-use crate::report::{self, Basis, DevicePeaks, Gpu, OutOfMemory, Report, Verdict};
+use crate::findings::{self, Cause, Subject, idle_gpus, long_sample};
+use crate::report::{self, Basis, Blame, DevicePeaks, Gpu, OutOfMemory, Report, Verdict};
+
+use growth::Threat;
 
 pub use breakdown::without_indices;
 pub use judgement::{Judgement, judge};
@@ -32,6 +35,7 @@ pub enum End {
 pub struct Observation {
     pub processes: Vec<Process>,
     pub end: End,
+    pub has_looked_ahead: bool,
 }
 
 impl Observation {
@@ -45,7 +49,8 @@ impl Observation {
 
     fn is_complete(&self) -> bool {
         let saw_an_epoch = self.processes.iter().any(|process| process.has_seen_an_epoch);
-        let has_read_all = self.most(|process| process.skips.batches_unread) == 0;
+        let has_read_all =
+            self.most(|process| process.skips.batches_unread + u64::from(process.skips.are_blind)) == 0;
         has_read_all && (self.end == End::Exited(0) || (self.end == End::Enough && saw_an_epoch))
     }
 
@@ -67,7 +72,12 @@ impl Observation {
         self.processes.iter().map(count).max().unwrap_or(0)
     }
 
-    fn fullest(&self) -> Option<(&Process, &Device)> {
+    fn headroom(&self, gpu: &Gpu) -> u64 {
+        let pinned = self.devices().map(|(_, device)| device.peak_pinned).max().unwrap_or(0);
+        gpu.usable_bytes().saturating_sub(pinned)
+    }
+
+    pub fn fullest(&self) -> Option<(&Process, &Device)> {
         let each = self.processes.iter().filter_map(|process| Some((process, process.fullest()?.1)));
         each.filter(|(_, device)| device.peak.allocated > 0).max_by_key(|(_, device)| device.peak.allocated)
     }
@@ -105,7 +115,12 @@ fn device_peaks(seen: &Observation, index: usize) -> DevicePeaks {
 
 /// `replay` is the second run after an out-of-memory failure, if there was one.
 pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict: bool) -> Report {
-    let judgement = judge(seen, strict);
+    let mut judgement = judge(seen, strict);
+    let may_grow = matches!(judgement, Judgement::Fits) || matches!(seen.end, End::Stalled(_));
+    let threat = Threat::find(seen, &gpu).filter(|_| may_grow);
+    if let (Some(threat), Judgement::Fits | Judgement::Unknown(Blame::Script, _)) = (&threat, &judgement) {
+        judgement = Judgement::Unknown(Blame::Script, threat.reason());
+    }
     let fullest = seen.fullest();
     let mut report = Report {
         gpu: (&gpu).into(),
@@ -119,8 +134,7 @@ pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict
     };
     match &judgement {
         Judgement::Fits => {
-            let pinned = seen.devices().map(|(_, device)| device.peak_pinned).max().unwrap_or(0);
-            let headroom = gpu.usable_bytes().saturating_sub(pinned);
+            let headroom = seen.headroom(&gpu);
             report.verdict = Verdict::Fits;
             report.headroom_bytes = Some(headroom);
             report.tight = Some(headroom < error_bytes(&gpu));
@@ -133,6 +147,17 @@ pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict
     if report.verdict != Verdict::Oom {
         report.details =
             fullest.and_then(|(process, _)| process.details(process.fullest()?.0, &Focus::default()));
+    }
+    let subject = match (&judgement, &threat) {
+        (Judgement::Fits, _) => fullest.map(|(process, _)| Subject::new(&report.gpu, process, None)),
+        (Judgement::Unknown(..), Some(Threat { process, leak, .. })) => {
+            Some(Subject { growth: Some(leak), ..Subject::new(&report.gpu, process, None) })
+        }
+        _ => None,
+    };
+    report.findings.extend(subject.into_iter().flat_map(findings::find));
+    if report.verdict != Verdict::Unknown {
+        report.findings.extend(idle_gpus::find(&report.devices, gpu.usable_bytes()));
     }
     report.caveats = caveats::of(seen, &judgement, &report);
     report
@@ -161,6 +186,11 @@ fn describe_failure(
     let (replayed, needed) = measured.map(|(replayed, device)| (replayed, device.peak.allocated)).unzip();
     report.findings.extend(long_sample::find(gpu, process, failure, replayed, needed));
     let replay = measured.filter(|_| failure.leak.is_none());
+    let found = findings::find(Subject { replay, ..Subject::new(&report.gpu, process, Some(failure)) });
+    // Whatever a long row makes too big is no cause of its own.
+    let is_explained = !report.findings.is_empty();
+    let stands_alone = |cause| matches!(cause, Cause::KeptGraph | Cause::KeptTensors | Cause::ReferenceCycle);
+    report.findings.extend(found.into_iter().filter(|finding| !is_explained || stands_alone(finding.cause)));
     report.details = process.details(failure.device, &Focus { failure: Some(failure), replay });
     if let Some((replayed, device)) = replay {
         let error = error_bytes(gpu);

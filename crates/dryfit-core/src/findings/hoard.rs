@@ -1,0 +1,133 @@
+//! Memory that has outlived its use, and the variables that hold it.
+
+use dryfit_trace::{Category, Phase};
+
+use super::case::{Case, Subject, about, bytes_of, largest};
+use super::{Cause, Finding};
+use crate::analysis::{Holding, Leak, Process, Variable};
+use crate::size::show;
+
+pub struct Hoard<'a> {
+    /// With the ballast that stands for skipped turns.
+    pub bytes: u64,
+    pub leak: Option<Leak>,
+    pub blocks: Vec<Holding>,
+    /// The run that the blocks come from.
+    witness: &'a Process,
+    /// The variable whose own tensors are the most of it, and their bytes.
+    pub owner: Option<(&'a Variable, u64)>,
+    /// The variable with the biggest graph behind it.
+    pub graph_owner: Option<&'a Variable>,
+    /// Whether Python's garbage collector is what frees such blocks.
+    pub is_garbage: bool,
+}
+
+impl<'a> Hoard<'a> {
+    /// What piles up from turn to turn.
+    pub fn growing(case: &Case<'a>, leak: &Leak) -> Self {
+        let Subject { process, failure, .. } = case.subject;
+        let is_part =
+            |block: &Holding| block.is_loose() && leak.sites.iter().any(|(site, _)| *site == block.site);
+        // The variables' shares make sense only among the blocks of the same moment.
+        let moments =
+            [&process.keeping.alive[..], failure.map_or(&case.blocks[..], |failure| &failure.alive)];
+        let alive = moments.into_iter().find(|alive| alive.iter().any(is_part)).unwrap_or_default();
+        let blocks = alive.iter().filter(|block| is_part(block)).cloned().collect();
+        Self { bytes: leak.total_bytes, leak: Some(leak.clone()), ..Self::of(case, process, blocks, is_part) }
+    }
+
+    /// What set-up or an earlier turn made, and no backward pass is waiting for.
+    pub fn left_over(case: &Case<'a>) -> Option<Self> {
+        let failure = case.subject.failure?;
+        let turn = case.blocks.iter().map(|block| block.born.turn).max()?.min(failure.turn);
+        let is_idle = |block: &Holding| {
+            let is_old = block.born.phase == Phase::Setup || block.born.turn < turn;
+            let is_used = block.died.is_some_and(|died| died.phase == Phase::Backward);
+            block.is_loose() && is_old && !is_used && !is_the_batch(case, block)
+        };
+        let hoard =
+            Self::of(case, case.witness, case.select(is_idle).into_iter().cloned().collect(), is_idle);
+        // What no variable is seen to hold may be a library's, or weights of a kind that wasn't recognised.
+        match hoard.owner {
+            _ if hoard.is_graph() => Some(hoard),
+            Some((_, own)) if own >= hoard.bytes / 3 => Some(Self { bytes: own.min(hoard.bytes), ..hoard }),
+            _ => None,
+        }
+    }
+
+    fn of(
+        case: &Case<'a>,
+        witness: &'a Process,
+        blocks: Vec<Holding>,
+        is_part: impl Fn(&Holding) -> bool,
+    ) -> Self {
+        let keeping = &case.subject.process.keeping;
+        let own = |variable: &Variable| bytes_of(variable.blocks.iter().filter(|block| is_part(block)));
+        let owners = keeping.variables.iter().rev().map(|variable| (variable, own(variable)));
+        let owner = owners.filter(|(_, own)| *own > 0).max_by_key(|(_, own)| *own);
+        let with_graphs = keeping.variables.iter().rev().filter(|variable| variable.graph_nodes > 0);
+        let graph_owner = with_graphs.max_by_key(|variable| variable.graph_nodes);
+        let bytes = bytes_of(&blocks);
+        let holder = owner.filter(|(_, own)| *own >= bytes / 2).map(|(owner, _)| owner).or(graph_owner);
+        let was_collected = |block: &&Holding| witness.keeping.collected.contains_key(&block.site);
+        let is_garbage = match holder {
+            Some(holder) if holder.is_garbage => true,
+            Some(holder) if holder.tensors > 2 => false,
+            _ => bytes_of(blocks.iter().filter(was_collected)) > bytes / 2,
+        };
+        Self { bytes, leak: None, blocks, witness, owner, graph_owner, is_garbage }
+    }
+
+    fn own_bytes(&self) -> u64 {
+        self.owner.map_or(0, |(_, own)| own)
+    }
+
+    /// Whether much of it is what autograd saved, and not the variables' own tensors.
+    pub fn is_graph(&self) -> bool {
+        let real = bytes_of(&self.blocks);
+        let is_recorded =
+            |block: &&Holding| self.witness.site(block.site).is_some_and(|site| site.is_recorded);
+        let recorded = bytes_of(self.blocks.iter().filter(is_recorded));
+        let is_direct = self
+            .owner
+            .is_some_and(|(owner, own)| own > if owner.graph_nodes > 0 { real / 5 * 4 } else { real / 2 });
+        !is_direct && self.graph_owner.is_some() && recorded > real.saturating_sub(self.own_bytes()) / 4
+    }
+
+    /// Whether the owner's tensors are small views of big blocks.
+    pub fn is_of_views(&self) -> bool {
+        self.owner
+            .is_some_and(|(owner, own)| own >= bytes_of(&self.blocks) / 2 && owner.shown_bytes < own / 3)
+    }
+
+    /// The opening sentence of a finding, if it grows.
+    pub fn growth(&self) -> String {
+        self.leak.as_ref().map_or_else(String::new, |leak| {
+            let (each, total) = (show(leak.bytes_each), show(leak.total_bytes));
+            format!("Memory grows by {each} with each {}, and {total} has piled up. ", leak.unit)
+        })
+    }
+
+    pub fn finding(&self, case: &Case, cause: Cause) -> Finding {
+        let blocks: Vec<_> = self.blocks.iter().collect();
+        Finding {
+            bytes: Some(self.bytes),
+            changes_results: Some(false),
+            ..about(self.witness, cause, &blocks).unwrap_or_else(|| case.at_failure(cause, None))
+        }
+    }
+}
+
+/// The first batch is made during set-up too. It has the rows that the activations have.
+fn is_the_batch(case: &Case, block: &Holding) -> bool {
+    let rows = |block: &Holding| block.tensor.as_ref()?.shape.first().copied();
+    block.category == Category::Inputs && !is_like_a_weight(case, block) && {
+        let flowing = largest(&case.of_category(Category::Activations)).and_then(rows);
+        rows(block).zip(flowing).is_none_or(|(rows, flowing)| flowing.is_multiple_of(rows))
+    }
+}
+
+pub fn is_like_a_weight(case: &Case, block: &Holding) -> bool {
+    let size = |block: &Holding| block.tensor.as_ref().map_or(block.bytes, |tensor| tensor.bytes);
+    case.blocks.iter().any(|other| other.category == Category::Parameters && size(other) == size(block))
+}
