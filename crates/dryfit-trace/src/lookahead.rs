@@ -42,7 +42,7 @@ impl Plan {
 pub struct Skip {
     /// Passes over DataLoaders are numbered in the order of their first batches. A loop may have none.
     pub feed: Option<u32>,
-    /// How many batches that pass had delivered before, or else how many blocks had been made.
+    /// How many batches that pass had delivered before, or else how many turns the loop had made.
     pub position: u64,
     pub turns: u64,
     pub steps: u64,

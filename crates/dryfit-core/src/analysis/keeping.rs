@@ -68,7 +68,7 @@ struct Swelling {
 pub struct Keeping {
     /// From the latest census.
     pub variables: Vec<Variable>,
-    /// The blocks at that census.
+    /// The blocks of earlier turns at that census.
     pub alive: Vec<Holding>,
     /// By site, the bytes of earlier turns that only Python's garbage collector freed.
     pub collected: HashMap<Option<u32>, u64>,

@@ -215,7 +215,7 @@ impl Process {
     fn take_census(&mut self, holders: Vec<Holder>) {
         if holders.is_empty() || holders.iter().any(|holder| !holder.is_garbage) {
             self.keeping.variables.clear();
-            self.keeping.alive = self.devices.values().flat_map(Device::holdings_now).collect();
+            self.keeping.alive = self.devices.values().flat_map(Device::holdings_now).filter(|it| it.born.turn < self.turns.count).collect();
         }
         for Holder { variable: name, addresses, shown_bytes, graph_nodes, is_garbage } in holders {
             let find = |address: &u64| self.devices.values().find_map(|device| device.holding_at(*address));

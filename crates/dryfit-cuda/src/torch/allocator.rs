@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dryfit_trace::{Event, MAX_DEVICES};
 
-use super::{ages, attribution, description};
+use super::{ages, attribution, description, garbage};
 use crate::boundary::exports::guarded;
 use crate::boundary::linker;
 use crate::gpu::knowledge::Level;
@@ -67,6 +67,7 @@ fn on_allocated(device: u8, address: usize, bytes: usize, totals: [usize; 2]) {
 
 fn on_freed(device: u8, address: usize, bytes: usize) {
     ages::freed(address);
+    garbage::before_free(bytes as u64);
     memory::set_level(&(address..address + bytes).into(), Level::Blank);
     recorder::record_buffered(&Event::Freed { device, address: address as u64 });
 }

@@ -4,6 +4,7 @@ mod ages;
 mod allocator;
 mod attribution;
 mod description;
+mod garbage;
 mod hooks;
 
 pub use attribution::is_in_operator;

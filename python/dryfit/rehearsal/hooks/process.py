@@ -90,6 +90,8 @@ def _record_crash(error: BaseException) -> None:
         remedy = "Install dryfit beside torch, or name that environment's Python: -- path/to/python train.py"
         virtual_gpu.note("setup", f"{sys.executable} has no torch. {remedy}")
     out_of_memory = _is_out_of_memory(error)
+    if out_of_memory:
+        _find_garbage()
     files = [entry.tb_frame.f_code.co_filename for entry in _entries(error.__traceback__)]
     is_main = threading.current_thread() is threading.main_thread()
     # A library's helper thread or probing subprocess may fail without harm.
@@ -97,6 +99,13 @@ def _record_crash(error: BaseException) -> None:
         first_line = str(error).strip().partition("\n")[0][:_MAX_ERROR_LENGTH].rstrip(".")
         summary = ": ".join(filter(None, (type(error).__name__, first_line)))
         virtual_gpu.record("crashed", {"error": summary, "out_of_memory": out_of_memory})
+
+
+@faults.contained
+def _find_garbage() -> None:
+    from dryfit.rehearsal.evidence import census
+
+    census.take_of_garbage()
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from dryfit._torch_private.loop import on_out_of_memory, when_cuda_starts
 from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.evidence import census, garbage
 from dryfit.rehearsal.hooks import faults, labels, operators, sites, training
 from dryfit.rehearsal.hooks.imports import after_import
 from dryfit.rehearsal.values import distributions
@@ -54,6 +55,7 @@ def _on_cuda() -> None:
     rank = os.environ.get("RANK", "")
     virtual_gpu.record("watching", {"rank": int(rank) if rank.isdecimal() else 0})
     _check_card()
+    garbage.watch()
     on_out_of_memory(_on_out_of_memory)
     virtual_gpu.on_stray_blocks(_STRAY_BLOCKS)
     operators.watch_aten()
@@ -85,7 +87,9 @@ _STRAY_BLOCKS = virtual_gpu.Callback(_attribute_stray_blocks)
 def _on_out_of_memory(*_: int) -> None:
     # The search is slow, and a script that skips its batches may fail thousands of times.
     if next(_failures) < _SEARCHED_FAILURES:
-        labels.find_models()
+        with garbage.paused():
+            labels.find_models()
+            census.take()
     # The second is for a model that is being built or moved.
     in_model = training.loop.is_in_model() or sites.is_called_from(_MODULE_CODE)
     virtual_gpu.record("blamed", {"site": sites.current(), "in_model": in_model})

@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from dryfit._torch_private.loop import around_backward, is_inside_another_step
 from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.evidence import garbage
 from dryfit.rehearsal.hooks import faults, labels, sites
 from dryfit.rehearsal.hooks.data import Data
-from dryfit.rehearsal.hooks.process import wait_to_be_ended
 from dryfit.rehearsal.hooks.steps import Steps
 from dryfit.rehearsal.lookahead.guide import Guide
 
@@ -52,13 +52,14 @@ class Loop:
         """Called as a step begins, so that whatever follows the last one has run."""
         self.data.on_training()
         if self._steps.are_done() and self.guide.is_done():
-            _finish()
+            self.guide.finish()
 
     @faults.contained
     def find_models_once(self) -> None:
         if not self._has_searched and torch.cuda.is_initialized():
             self._has_searched = True
-            labels.find_models()
+            with garbage.paused():
+                labels.find_models()
 
     @faults.contained
     def on_batch(self, dataset: int) -> None:
@@ -87,7 +88,7 @@ class Loop:
         if not running and not self._in_backward and output is not None:
             virtual_gpu.record("forward_ended")
             if self.phase == "evaluation" and _is_main_thread():
-                self.guide.after_evaluating()
+                self.guide.after_evaluating(id(module))
 
     def _name(self, module: nn.Module, prefix: str) -> None:
         for name, part in module.named_modules(prefix=prefix + type(module).__name__):
@@ -157,7 +158,7 @@ class Loop:
     @faults.contained
     def before_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._steps.would_pass_the_last(optimizer) and self.guide.is_done():
-            _finish()
+            self.guide.finish()
         self._in_step = True
         self.enter("optimizer")
 
@@ -172,11 +173,6 @@ class Loop:
             self.find_models_once()
             virtual_gpu.record("step")
             self.guide.after_step()
-
-
-def _finish() -> None:
-    virtual_gpu.record("finished")
-    wait_to_be_ended()
 
 
 def _is_main_thread() -> bool:

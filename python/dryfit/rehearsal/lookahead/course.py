@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dryfit._torch_private import loaders
 from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.evidence import garbage
 from dryfit.rehearsal.lookahead.batches.feed import Entry, Feed
 from dryfit.rehearsal.lookahead.batches.shapes import CHARACTERS, CONTENTS, Shape
 from dryfit.rehearsal.lookahead.loops.conditions import Conditions, Cycles
@@ -17,6 +18,10 @@ from dryfit.rehearsal.lookahead.precedents import Precedents
 
 _DATA = (Tensor, Dataset, DataLoader, Sampler, loaders.Iterator)
 _SAME_BYTES = 1.02
+
+
+def is_data(value: object) -> bool:
+    return issubclass(type(value), _DATA)
 
 
 class Tally(NamedTuple):
@@ -83,7 +88,8 @@ class Course:
         if not watches:
             return
         self.counters = self.counters or Counters(Conditions(self._cycles), self._is_data)
-        is_new, way = self.counters.watch(), self.counters.conditions.last_way
+        with garbage.paused():
+            is_new, way = self.counters.watch(), self.counters.conditions.last_way
         is_plain = is_even and not turn.upsets
         self._precedents.add_turn(way, range(tally.births - turn.births, tally.births), is_plain=is_plain)
         if self.counters.is_lost:
@@ -96,7 +102,7 @@ class Course:
             self._admit(way, list(self._shapes(-1)))
 
     def _is_data(self, value: object) -> bool:
-        return issubclass(type(value), _DATA) or any(id(value) == feed.dataset for feed in self.feeds)
+        return is_data(value) or any(id(value) == feed.dataset for feed in self.feeds)
 
     def _admit(self, way: Hashable, shapes: list[Shape]) -> None:
         self._was_dull = all(self._precedents.cover(None, shape) for shape in shapes)

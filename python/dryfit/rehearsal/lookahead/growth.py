@@ -11,6 +11,7 @@ import torch
 
 from dryfit._torch_private.autograd import stranded_bytes
 from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.evidence import census
 
 # A turn's outputs usually live on through the next.
 GRACE_TURNS = 2
@@ -20,6 +21,9 @@ _WATCHED_BLOCKS = 400_000
 _FEWEST_WATCHED_TURNS = 16
 _SHARE_THAT_MATTERS = 0.01
 _RISES = 4
+# As in the core's `verdict/growth.rs`.
+_HORIZON = 1_000_000
+_TURNS_OF_A_CENSUS = (8, 64, 256)
 _BALLAST_BLOCK = 64 << 20
 
 
@@ -49,6 +53,7 @@ class Growth:
         self._ballast: dict[int, torch.Tensor] = {}
         """By birth."""
         self._carried = 0
+        self._has_queue: bool | None = None
         self._witness: int | None = None
 
     def mark(self) -> None:
@@ -72,6 +77,9 @@ class Growth:
         self._kept = self.rate * len(marks)
         if not self._ballast:
             self._witness = witness
+        if len(marks) in _TURNS_OF_A_CENSUS and self.threatens():
+            # The variables may be gone by the time that the rehearsal ends.
+            census.take()
 
     def _swelling(self) -> int:
         """The rise per turn of tensors that are made again, bigger, as by `torch.cat`."""
@@ -91,10 +99,22 @@ class Growth:
             return 0
         if _matters(self.rate * turns_left + self._carried) and not self._is_believed():
             return 0
+        if _matters(self.rate * turns_left + self._carried) and self._is_filling_a_queue():
+            return 0
         return headroom // 2 // self.rate if self.rate else 1 << 62
 
+    def _is_filling_a_queue(self) -> bool:
+        if self._has_queue is None:
+            self._has_queue = census.is_filling_a_queue()
+        return self._has_queue
+
+    def threatens(self) -> bool:
+        """Whether a long run would fill the card."""
+        rate = self.rate + 2 * self._swelling()
+        return rate > 0 and rate * _HORIZON > _headroom(busiest_card())
+
     def is_filling_the_card(self) -> bool:
-        return self.rate > 0 and _matters(self._kept + self._carried)
+        return self.threatens() or (self.rate > 0 and _matters(self._kept + self._carried))
 
     def carry(self, size: int) -> None:
         self._carried += size

@@ -1,23 +1,28 @@
 """What the training hooks tell look-ahead. From that it works out which feeds train, and where turns end."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
 from dryfit._torch_private import loaders
 from dryfit._torch_private.loop import requested_bytes
 from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.evidence import census
 from dryfit.rehearsal.hooks.process import wait_to_be_ended
 from dryfit.rehearsal.lookahead.batches import suspects
 from dryfit.rehearsal.lookahead.batches.collating import Collate
 from dryfit.rehearsal.lookahead.batches.feed import Entry, Feed
 from dryfit.rehearsal.lookahead.batches.probes import Probes
 from dryfit.rehearsal.lookahead.course import Tally
-from dryfit.rehearsal.lookahead.growth import busiest_card
+from dryfit.rehearsal.lookahead.growth import GRACE_TURNS, busiest_card
 from dryfit.rehearsal.lookahead.itinerary import Itinerary
+from dryfit.rehearsal.lookahead.leftovers import Leftovers
 from dryfit.rehearsal.lookahead.plan import Plan
 from dryfit.rehearsal.lookahead.track import Track, has_other_ranks
+from dryfit.rehearsal.lookahead.unfed import Unfed
 
 _DESCRIBED_FAILURES = 20
 
@@ -37,6 +42,13 @@ class Guide:
         self._probes = Probes(plan.probes)
         self._training = Track(plan, itinerary, lambda: self._tally(self._evaluations), trains=True)
         self._evaluation = Track(plan, itinerary, lambda: self._tally(0), trains=False)
+        self._unfed_training, self._unfed_evaluation = Unfed(plan, trains=True), Unfed(plan, trains=False)
+        self._evaluated_model: int | None = None
+        """The first to be evaluated since the latest step."""
+        self._is_evaluation_fed = self._has_new_feed = False
+        self._leftovers = Leftovers()
+        self._births: deque[int] = deque(maxlen=GRACE_TURNS + 2)
+        """At the ends of the latest steps."""
         self._unclaimed: dict[Feed, int] = {}
         """The batches of each feed since the last turn that used it."""
         self._latest: Feed | None = None
@@ -63,6 +75,7 @@ class Guide:
             self._probes.prepare(feed, entry)
             self._unclaimed[feed] = self._unclaimed.get(feed, 0) + 1
             self._latest, self._is_latest_used = feed, False
+            self._has_new_feed |= feed.delivered <= 1
             if feed.is_unseeded and feed.shapes_vary:
                 virtual_gpu.note("unseeded")
             # Lightning counts its batches, and never asks for one too many.
@@ -72,17 +85,22 @@ class Guide:
     def before_model(self) -> None:
         self._training.drop_stale_ballast()
         self._evaluation.drop_stale_ballast()
+        self._unfed_training.growth.has_let_go()
+        self._unfed_evaluation.growth.has_let_go()
 
-    def after_evaluating(self) -> None:
+    def after_evaluating(self, model: int) -> None:
         """An outermost module has run in an evaluation."""
         feed, self._is_latest_used = None if self._is_latest_used else self._latest, True
         self._evaluations += 1
         self._itinerary.on_evaluation()
+        self._is_evaluation_fed |= feed is not None
+        self._evaluated_model = self._evaluated_model or model
+        if not self._is_evaluation_fed and model == self._evaluated_model:
+            self._end_unfed_turn(self._unfed_evaluation, 0)
         if feed and not feed.trains and feed in self._unclaimed:
             self._end_turn(self._evaluation, [feed])
             if self._plan.reads_on and self._itinerary.cut_evaluation_short():
-                virtual_gpu.record("finished")
-                wait_to_be_ended()
+                self.finish()
 
     def after_backward(self) -> None:
         self._backward_passes += 1
@@ -95,6 +113,9 @@ class Guide:
 
     def after_step(self) -> None:
         self._steps += 1
+        self._births.append(virtual_gpu.births())
+        self._leftovers.end_step(had_interlude=self._has_new_feed or self._evaluated_model is not None)
+        self._evaluated_model, self._is_evaluation_fed, self._has_new_feed = None, False, False
         # A feed that hasn't delivered in two steps may be one that the script only took a look at.
         active = [
             feed for feed in self._unclaimed if feed.trains and (feed.first_beat or feed is self._latest)
@@ -104,6 +125,8 @@ class Guide:
         self._unclaimed = {feed: self._unclaimed[feed] for feed in active}
         if active:
             self._end_turn(self._training, sorted(active, key=lambda feed: feed.number))
+        elif not self._itinerary.is_fed():
+            self._end_unfed_turn(self._unfed_training, self._evaluations)
 
     def on_failure(self, *, is_evaluating: bool) -> None:
         self._failures += 1
@@ -119,7 +142,17 @@ class Guide:
         if has_other_ranks():
             virtual_gpu.note("unseen", "what follows the first steps, since ranks can't skip steps together")
             return True
-        return self._itinerary.is_done(self._training.obstacle(), self._training.growth.is_filling_the_card())
+        if not self._itinerary.is_fed():
+            return self._unfed_training.is_done(self._leftovers.pile_up())
+        is_growing = self._training.growth.is_filling_the_card() or self._leftovers.pile_up()
+        return self._itinerary.is_done(self._training.obstacle(), is_growing)
+
+    def finish(self) -> NoReturn:
+        births = self._births
+        if len(births) > GRACE_TURNS + 1 and virtual_gpu.blocks(busiest_card(), births[0], births[1]):
+            census.take()
+        virtual_gpu.record("finished")
+        wait_to_be_ended()
 
     def _batches_in_evaluation(self) -> list[tuple[Feed, Entry]]:
         feed = self._latest
@@ -155,9 +188,18 @@ class Guide:
             return
         self._itinerary.on_turn(feeds, trains=track.trains)
         self._probes.end_turn(feeds, track.course.turns_in_hand() if track.course else 0)
+        self._skip(lambda: track.end_turn(feeds, beat))
+
+    def _end_unfed_turn(self, loop: Unfed, evaluations: int) -> None:
+        is_followed = self._plan.reads_on or self._plan.may_skip
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_followed and is_main and not self._is_ending_turn and torch.cuda.is_initialized():
+            self._skip(lambda: loop.end_turn(self._tally(evaluations)))
+
+    def _skip(self, end_turn: Callable[[], int]) -> None:
         self._is_ending_turn = True
         try:
-            self._on_skip(track.end_turn(feeds, beat))
+            self._on_skip(end_turn())
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

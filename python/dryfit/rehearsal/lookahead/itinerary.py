@@ -62,6 +62,9 @@ class Itinerary:
         is_dropped = feed.is_whole() or feed.iterator() is None or self._latest[feed.dataset] is not feed
         return is_dropped and feed not in active
 
+    def is_fed(self) -> bool:
+        return bool(self._first_feeds)
+
     def on_evaluation(self) -> None:
         self._has_evaluated |= self._steps > 0
 
@@ -98,8 +101,6 @@ class Itinerary:
 
     def is_done(self, obstacle: str | None, is_growing: bool) -> bool:
         """Asked as a step begins. Says what was not seen, if it is done. `obstacle` prevents skipping."""
-        if not self._first_feeds:
-            return self._end("what follows the first steps, since no DataLoader feeds them")
         if self._epoch_end is None:
             return self._is_out_of_time(obstacle, is_growing)
         steps, seconds = self._epoch_end

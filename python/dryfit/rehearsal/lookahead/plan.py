@@ -11,9 +11,10 @@ class Plan:
     reads_on: bool = False
     may_skip: bool = False
     seconds: float | None = None
-    skips: list[dict[str, int]] = field(default_factory=list)
+    skips: list[dict[str, Any]] = field(default_factory=list)
     """For a replay, which repeats the first run's."""
     probes: dict[str, Any] | None = None
+    remedies: list[dict[str, Any]] = field(default_factory=list)
 
     @staticmethod
     def load() -> "Plan":

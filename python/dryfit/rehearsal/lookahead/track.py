@@ -1,10 +1,12 @@
 """Training, or evaluation, from pass to pass: what is done at the end of each turn."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
 from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.evidence import garbage
 from dryfit.rehearsal.lookahead.batches.feed import Feed
 from dryfit.rehearsal.lookahead.course import Course, Tally
 from dryfit.rehearsal.lookahead.growth import Growth
@@ -22,6 +24,21 @@ def has_other_ranks() -> bool:
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
+def bar_to_skipping(plan: Plan) -> str | None:
+    if not plan.may_skip:
+        return "skipping made the script fail"
+    if not frames.can_reach_iterators():
+        return "this Python's loops can't be moved on"
+    return "ranks can't skip steps together" if has_other_ranks() else None
+
+
+@functools.cache
+def announce_watching() -> None:
+    # A checkpoint may get a counter that is being watched, which is saved as a call of `int`.
+    torch.serialization.add_safe_globals([int])
+    virtual_gpu.record("looking_ahead")
+
+
 class Track:
     def __init__(self, plan: Plan, itinerary: Itinerary, tally: Callable[[], Tally], *, trains: bool) -> None:
         self.trains = trains
@@ -30,21 +47,14 @@ class Track:
         self._plan, self._itinerary, self._tally = plan, itinerary, tally
         self._laden: list[Growth] = []
         self._skips_from = 0
-        self._has_begun = False
 
     def drop_stale_ballast(self) -> None:
         self._laden = [growth for growth in self._laden if not growth.has_let_go()]
 
     def _bar(self) -> str | None:
-        if not self._plan.may_skip:
-            return "skipping made the script fail"
-        if not frames.can_reach_iterators():
-            return "this Python's loops can't be moved on"
-        if has_other_ranks():
-            return "ranks can't skip steps together"
         if self.course and not all(feed.is_on_main_thread for feed in self.course.feeds):
             return "another thread fetches the batches"
-        return None
+        return bar_to_skipping(self._plan)
 
     def obstacle(self) -> str | None:
         """Why no turn can be skipped."""
@@ -58,11 +68,8 @@ class Track:
             self._begin_course(feeds, beat)
             return 0
         watches = not self._bar() and virtual_gpu.births() >= self._skips_from
-        if watches and course.counters and not self._has_begun:
-            self._has_begun = True
-            # A checkpoint may get a counter that is being watched, which is saved as a call of `int`.
-            torch.serialization.add_safe_globals([int])
-            virtual_gpu.record("looking_ahead")
+        if watches and course.counters:
+            announce_watching()
         course.end_turn(self._tally(), watches=watches)
         if self._plan.may_skip:
             self.growth.mark()
@@ -83,7 +90,7 @@ class Track:
         for skip in self._plan.skips:
             if (skip["feed"], skip["position"]) == (feed.number, feed.delivered):
                 return Retracing(skip["turns"])
-        if self._plan.reads_on and course.can_skip():
+        if self._plan.reads_on and course.can_skip() and not garbage.decides_memory():
             return Scouting(course, self.growth, self._itinerary, trains=self.trains)
         return None
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dryfit._torch_private.tensors import unobserved
+from dryfit.rehearsal.evidence import padding
 from dryfit.rehearsal.hooks import labels
 from dryfit.rehearsal.values import compute, inventions, memory, stand_ins
 from dryfit.rehearsal.values.kinds import Call
@@ -35,6 +36,7 @@ def copy(call: Call) -> Any:
     if not source.is_cuda and not call.is_nested:
         inventions.seen_sizes.update(target.shape)
         labels.label("inputs", target)
+        padding.measure(source)
     elif not target.is_cuda and level < TRUE and not call.is_nested and not _is_being_saved(source):
         with unobserved():
             if level < STAND_IN:

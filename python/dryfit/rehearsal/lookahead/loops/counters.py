@@ -124,6 +124,9 @@ class Counters:
     def _moves(self, address: Hashable) -> bool:
         return self._counters[address].is_even or self.conditions.depend_on(address)  # type: ignore[index]
 
+    def is_on_last_turn(self) -> bool:
+        return any(loop.rounds_left() <= rounds for loop, rounds in self._paces.items())
+
     def skip_turn(self) -> bool:
         """Move the `for` loops, which may read batches. False if one has ended."""
         return all(loop.skip(rounds) for loop, rounds in self._paces.items())

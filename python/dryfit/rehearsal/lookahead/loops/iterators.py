@@ -1,5 +1,7 @@
 """Stands in for the iterator of a running `for` loop."""
 
+import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +27,13 @@ class Counted:
         item = next(self._iterator)
         self.rounds += 1
         return self._spied(item, ())
+
+    def rounds_left(self) -> int:
+        """Very many, if the iterator doesn't say."""
+        try:
+            return operator.length_hint(self._iterator, sys.maxsize)
+        except OverflowError:
+            return sys.maxsize
 
     def skip(self, rounds: int) -> bool:
         """False if the loop ends first."""

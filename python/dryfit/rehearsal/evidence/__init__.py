@@ -1,0 +1,1 @@
+"""What the findings need beyond blocks and their sites: who holds tensors, and how much is padding."""
