@@ -19,6 +19,19 @@ def rehearse(
     places: Mapping[str, object],
     progress: Progress,
 ) -> Outcome: ...
+
+class Largest:
+    json: str
+    exit_status: int
+    def text(self, coloured: bool) -> str: ...
+
+def find_largest(
+    command: Sequence[str],
+    options: Mapping[str, object],
+    values: tuple[int, int | None, int],
+    places: Mapping[str, object],
+    progress: Progress,
+) -> Largest: ...
 def supervise(folder: str) -> None: ...
 def scan(
     options: object, tokenizer: tuple[str, str] | None, coloured: bool, watch: Callable[[int], None]

@@ -3,7 +3,6 @@
 import argparse
 import os
 import shutil
-import signal
 import sys
 from collections.abc import Sequence
 from typing import TextIO
@@ -11,15 +10,9 @@ from typing import TextIO
 from dryfit import _core, outputs
 from dryfit.errors import Fault, UsageError
 from dryfit.explaining import command as explain_command
+from dryfit.rehearsal import command as rehearsal_command
 from dryfit.rehearsal import launch
 from dryfit.scanning import command as scan_command
-
-RUN_EPILOG = """\
-examples:
-  dryfit run --gpu a100-40gb train.py --batch-size 64
-  dryfit run --gpu t4 --all --json report.json -- python -m project.train
-
-exit status: 0 fits, 3 does not fit, 4 no verdict, 2 wrong usage or set-up, 1 a fault in dryfit"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,34 +22,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"dryfit {_core.VERSION}")
     verbs = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    run = verbs.add_parser(
-        "run",
-        help="rehearse a script on a virtual GPU",
-        usage="dryfit run --gpu NAME [options] SCRIPT [ARGS]\n"
-        "       dryfit run --gpu NAME [options] -- COMMAND [ARGS]",
-        description="Run an unmodified script on a virtual GPU, and say whether it fits. After the first "
-        "steps it reads on through the script's DataLoader, and runs only the batches that are bigger.",
-        epilog=RUN_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    run.add_argument("--gpu", required=True, metavar="NAME", help="the card; `dryfit gpus` lists them")
-    run.add_argument("--gpus", type=int, default=1, metavar="N", help="how many of that card (default: 1)")
-    run.add_argument("--memory", metavar="SIZE", help="another capacity for the card, like 24GiB")
-    length = run.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=int, metavar="N", help="run just the first N optimizer steps")
-    length.add_argument("--all", action="store_true", help="run the whole script, skipping nothing")
-    length.add_argument(
-        "--time-limit", type=float, metavar="SECONDS", help="how long look-ahead may read data (default: 300)"
-    )
-    run.add_argument(
-        "--strict", action="store_true", help="say 'fits' only if all ran, and no size was invented"
-    )
-    outputs.add_flags(run)
-    run.add_argument("--unprotected", action="store_true", help="let the script really change your files")
-    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    run.set_defaults(act=_run)
-
+    rehearsal_command.add_run_parser(verbs).set_defaults(act=_run)
+    rehearsal_command.add_max_parser(verbs).set_defaults(act=_max)
     scan_command.add_parser(verbs).set_defaults(act=_scan)
     explain_command.add_parser(verbs).set_defaults(act=_explain)
 
@@ -84,27 +51,24 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    outputs.check(options, command)
-    # A CI job that is cancelled should clear up and report as Ctrl-C does. A background job starts with
-    # SIGINT ignored, but the script won't ignore it.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    outcome = launch.run(
-        command,
-        gpu=options.gpu,
-        gpus=options.gpus,
-        memory=options.memory,
-        steps=options.steps,
-        all=options.all,
-        time_limit=options.time_limit,
-        strict=options.strict,
-        unprotected=options.unprotected,
-        progress=_Progress(),
-    )
+    outcome = launch.run(*rehearsal_command.prepare(options), _Progress())
     _write(sys.stdout, "\n" + outputs.text(options, outcome, _takes_colour(sys.stdout)))
     outputs.write(options, outcome)
     return outcome.exit_status
+
+
+def _max(options: argparse.Namespace) -> int:
+    answer = launch.find_largest(
+        *rehearsal_command.prepare(options),
+        _Progress(),
+        at_least=options.at_least,
+        at_most=options.at_most,
+        multiple_of=options.multiple_of,
+    )
+    _write(sys.stdout, answer.text(_takes_colour(sys.stdout)))
+    if options.json is not None:
+        _core.save_output(options.json, answer.json)
+    return answer.exit_status
 
 
 def _takes_colour(stream: TextIO) -> bool:

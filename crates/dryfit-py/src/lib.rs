@@ -33,7 +33,7 @@ mod _core {
     #[pymodule_export]
     use super::pieces::{Lengths, Planner, Step};
     #[pymodule_export]
-    use super::rehearsal::{Outcome, rehearse, supervise};
+    use super::rehearsal::{Largest, Outcome, find_largest, rehearse, supervise};
     #[pymodule_export]
     use super::scan::{scan, tokenizer_files};
     use super::*;

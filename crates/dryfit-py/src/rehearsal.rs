@@ -3,8 +3,10 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use dryfit_core::rehearsal::{Installation, Length, Request, Watcher};
+use dryfit_core::Error;
+use dryfit_core::rehearsal::{self, Installation, Length, Request, Watcher, largest};
 use dryfit_core::report::{Report, Style};
+use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 
 use crate::to_python;
@@ -29,6 +31,15 @@ pub struct Options {
     time_limit: Option<f64>,
     strict: bool,
     unprotected: bool,
+    try_fixes: bool,
+}
+
+impl Options {
+    fn request(self, command: Vec<OsString>) -> Request {
+        let Self { gpu, gpus, memory, steps, all, time_limit, strict, unprotected, try_fixes } = self;
+        let length = if all { Length::All } else { steps.map_or(Length::Default, Length::Steps) };
+        Request { command, gpu, gpus, memory, length, time_limit, strict, unprotected, try_fixes }
+    }
 }
 
 struct PythonWatcher {
@@ -64,7 +75,7 @@ impl Watcher for PythonWatcher {
 pub struct Outcome {
     pub report: Report,
     #[pyo3(get)]
-    pub interruption: Option<Py<pyo3::exceptions::PyBaseException>>,
+    pub interruption: Option<Py<PyBaseException>>,
 }
 
 #[pymethods]
@@ -98,6 +109,20 @@ impl Outcome {
     }
 }
 
+/// Does some work without the GIL, and also returns what interrupted it.
+fn watched<T: Send>(
+    py: Python<'_>,
+    places: Places,
+    progress: Py<PyAny>,
+    work: impl FnOnce(&Installation, &mut dyn Watcher) -> Result<T, Error> + Send,
+) -> PyResult<(T, Option<Py<PyBaseException>>)> {
+    let Places { python, supervisor, virtual_gpu, startup } = places;
+    let installation = Installation { python, supervisor, virtual_gpu, startup };
+    let mut watcher = PythonWatcher { progress, interruption: None };
+    let result = py.detach(|| work(&installation, &mut watcher)).map_err(to_python)?;
+    Ok((result, watcher.interruption.map(|error| error.into_value(py))))
+}
+
 #[pyfunction]
 pub fn rehearse(
     py: Python<'_>,
@@ -106,19 +131,51 @@ pub fn rehearse(
     places: Places,
     progress: Py<PyAny>,
 ) -> PyResult<Outcome> {
-    let Options { gpu, gpus, memory, steps, all, time_limit, strict, unprotected } = options;
-    let length = if all { Length::All } else { steps.map_or(Length::Default, Length::Steps) };
-    let request = Request { command, gpu, gpus, memory, length, time_limit, strict, unprotected };
-    let Places { python, supervisor, virtual_gpu, startup } = places;
-    let installation = Installation { python, supervisor, virtual_gpu, startup };
-    let mut watcher = PythonWatcher { progress, interruption: None };
-    let report = py
-        .detach(|| dryfit_core::rehearsal::rehearse(&request, &installation, &mut watcher))
-        .map_err(to_python)?;
-    Ok(Outcome { report, interruption: watcher.interruption.map(|error| error.into_value(py)) })
+    let request = options.request(command);
+    let (report, interruption) = watched(py, places, progress, |installation, watcher| {
+        rehearsal::rehearse(&request, installation, watcher)
+    })?;
+    Ok(Outcome { report, interruption })
+}
+
+#[pyclass(frozen)]
+pub struct Largest(largest::Answer);
+
+#[pymethods]
+impl Largest {
+    #[getter]
+    fn json(&self) -> String {
+        self.0.to_json()
+    }
+
+    #[getter]
+    fn exit_status(&self) -> u8 {
+        self.0.exit_status()
+    }
+
+    fn text(&self, coloured: bool) -> String {
+        self.0.to_text(if coloured { Style::Colour } else { Style::Plain })
+    }
+}
+
+#[pyfunction]
+pub fn find_largest(
+    py: Python<'_>,
+    command: Vec<OsString>,
+    options: Options,
+    values: (u64, Option<u64>, u64),
+    places: Places,
+    progress: Py<PyAny>,
+) -> PyResult<Largest> {
+    let (at_least, at_most, multiple_of) = values;
+    let (request, range) = (options.request(command), largest::Range { at_least, at_most, multiple_of });
+    let (answer, _) = watched(py, places, progress, |installation, watcher| {
+        largest::find(&request, range, installation, watcher)
+    })?;
+    Ok(Largest(answer))
 }
 
 #[pyfunction]
 pub fn supervise(folder: PathBuf) -> PyResult<()> {
-    Ok(dryfit_core::rehearsal::supervisor::main(&folder)?)
+    Ok(rehearsal::supervisor::main(&folder)?)
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Remedied;
 use crate::{BatchSizes, Holder, Padded, Probed, Reading, Skip, Suspect};
 
 /// One thing that happened in a rehearsed process.
@@ -109,8 +110,7 @@ pub enum Event {
     Collecting(bool),
     /// The variables that hold tensors now. With only garbage in it, it adds to the census before.
     Census(Vec<Holder>),
-    /// The remedy that is being tried has taken effect, as told in these words.
-    Remedied(String),
+    Remedied(Remedied),
     Note {
         note: Note,
         site: Option<u32>,

@@ -5,6 +5,8 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Remedy;
+
 /// `lookahead/plan.py` is the other side.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Plan {
@@ -18,17 +20,6 @@ pub struct Plan {
     pub probes: Option<Probes>,
     /// Changes to make from outside the script.
     pub remedies: Vec<Remedy>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(tag = "name", rename_all = "snake_case")]
-pub enum Remedy {
-    ExpandableSegments,
-    FusedOptimizer,
-    Checkpointing,
-    NoGradInEvaluation,
-    CollectGarbage,
-    SmallerBatch { divisor: u64 },
 }
 
 impl Plan {

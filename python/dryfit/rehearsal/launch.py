@@ -6,17 +6,29 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dryfit.errors import Fault, UsageError
 from dryfit.report import Report
 
 if TYPE_CHECKING:
-    from dryfit._core import Outcome
+    from dryfit._core import Largest, Outcome
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _SUPPORTED_PLATFORM = "linux"
 _MAX_COUNT = 10**12
+
+
+class Options(NamedTuple):
+    gpu: str
+    gpus: int
+    memory: str | int | None
+    steps: int | None
+    all: bool
+    time_limit: float | None
+    strict: bool
+    unprotected: bool
+    try_fixes: bool
 
 
 class Progress:
@@ -40,6 +52,7 @@ def rehearse(
     time_limit: float | None = None,
     strict: bool = False,
     unprotected: bool = False,
+    try_fixes: bool = False,
 ) -> Report:
     """Run a script or command on a virtual GPU, as `dryfit run` does, and return the report.
 
@@ -57,15 +70,8 @@ def rehearse(
     words = [command] if isinstance(command, (str, os.PathLike)) else command
     outcome = run(
         [os.fsdecode(word) if isinstance(word, (bytes, os.PathLike)) else str(word) for word in words],
-        gpu=gpu,
-        gpus=gpus,
-        memory=memory,
-        steps=steps,
-        all=all,
-        time_limit=time_limit,
-        strict=strict,
-        unprotected=unprotected,
-        progress=Progress(),
+        Options(gpu, gpus, memory, steps, all, time_limit, strict, unprotected, try_fixes),
+        Progress(),
     )
     if outcome.interruption:
         raise outcome.interruption
@@ -75,56 +81,67 @@ def rehearse(
     return report
 
 
-def run(
-    command: Sequence[str],
-    *,
-    gpu: str,
-    gpus: int,
-    memory: str | int | None,
-    steps: int | None,
-    all: bool,
-    time_limit: float | None,
-    strict: bool,
-    unprotected: bool,
-    progress: Progress,
-) -> Outcome:
+def run(command: Sequence[str], options: Options, progress: Progress) -> Outcome:
     # Imported late, so that the script's own processes, which import this package, don't load it.
     from dryfit import _core
 
+    return _core.rehearse(command, _checked(options), _places(_core.__file__), progress)
+
+
+def find_largest(
+    command: Sequence[str],
+    options: Options,
+    progress: Progress,
+    *,
+    at_least: int,
+    at_most: int | None,
+    multiple_of: int,
+) -> Largest:
+    from dryfit import _core
+
+    for flag, value in (("--at-least", at_least), ("--at-most", at_most), ("--multiple-of", multiple_of)):
+        _check_count(flag, value)
+    values = (at_least, at_most, multiple_of)
+    return _core.find_largest(command, _checked(options), values, _places(_core.__file__), progress)
+
+
+def _check_count(name: str, count: object) -> None:
+    if count is not None and not (isinstance(count, int) and 1 <= count <= _MAX_COUNT):
+        raise UsageError(f"{name} must be a whole number from 1 up, not {count!r}.")
+
+
+def _checked(options: Options) -> dict[str, object]:
     if not sys.platform.startswith(_SUPPORTED_PLATFORM):
         raise UsageError(
             f"A rehearsal needs Linux, and this is {sys.platform}. Run it in WSL 2, a container or a virtual "
             "machine; none needs a GPU."
         )
-    for name, count in (("steps", 1 if steps is None else steps), ("GPUs", gpus)):
-        if not isinstance(count, int) or not 1 <= count <= _MAX_COUNT:
-            raise UsageError(f"The number of {name} must be a whole number from 1 up, not {count!r}.")
-    if steps is not None and all:
+    _check_count("The number of steps", options.steps)
+    _check_count("The number of GPUs", options.gpus or 0)
+    if options.steps is not None and options.all:
         raise UsageError("Ask for a number of steps or for all of them, not both.")
-    if time_limit is not None:
+    if (time_limit := options.time_limit) is not None:
         if not isinstance(time_limit, int | float) or not 0 < time_limit <= _MAX_COUNT:
             raise UsageError(f"The time limit must be a number of seconds above 0, not {time_limit!r}.")
-        if steps is not None or all:
+        if options.steps is not None or options.all:
             raise UsageError(
                 "The time limit is look-ahead's, which a number of steps or all of them turns off."
             )
-    options = {
-        "gpu": _as_text(gpu),
-        "gpus": gpus,
-        "memory": None if memory is None else _as_text(memory),
-        "steps": steps,
-        "all": bool(all),
-        "time_limit": time_limit,
-        "strict": bool(strict),
-        "unprotected": bool(unprotected),
+    return {
+        **options._asdict(),
+        **{name: bool(getattr(options, name)) for name in ("all", "strict", "unprotected", "try_fixes")},
+        "gpu": _as_text(options.gpu),
+        "memory": None if options.memory is None else _as_text(options.memory),
     }
-    places = {
+
+
+def _places(core: str) -> dict[str, object]:
+    return {
         "python": sys.executable,
-        "supervisor": [sys.executable, "-I", "-S", os.path.join(_HERE, "supervisor.py"), _core.__file__],
-        "virtual_gpu": _virtual_gpu(os.path.dirname(_core.__file__)),
+        "supervisor": [sys.executable, "-I", "-S", os.path.join(_HERE, "supervisor.py"), core],
+        "virtual_gpu": _virtual_gpu(os.path.dirname(core)),
         "startup": os.path.join(_HERE, "startup"),
     }
-    return _core.rehearse(command, options, places, progress)
 
 
 def _as_text(value: object) -> str:

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use dryfit_trace::{Category, Event, Holder, Note, Phase, Probed, Site, Skip, Tensor};
+use dryfit_trace::{Category, Event, Holder, Note, Phase, Probed, Remedied, Site, Skip, Tensor};
 
 use super::batch_sizes::Passes;
 use super::device::{Device, Origin, PendingOrigin};
@@ -51,7 +51,7 @@ pub struct Process {
     pub keeping: Keeping,
     pub padding: Padding,
     /// What the remedy that is being tried has changed.
-    pub remedied: Vec<String>,
+    pub remedied: Vec<Remedied>,
     /// If set, peaks are those of this step alone.
     only_step: Option<u64>,
     pending: HashMap<u32, PendingOrigin>,
@@ -215,7 +215,12 @@ impl Process {
     fn take_census(&mut self, holders: Vec<Holder>) {
         if holders.is_empty() || holders.iter().any(|holder| !holder.is_garbage) {
             self.keeping.variables.clear();
-            self.keeping.alive = self.devices.values().flat_map(Device::holdings_now).filter(|it| it.born.turn < self.turns.count).collect();
+            self.keeping.alive = self
+                .devices
+                .values()
+                .flat_map(Device::holdings_now)
+                .filter(|it| it.born.turn < self.turns.count)
+                .collect();
         }
         for Holder { variable: name, addresses, shown_bytes, graph_nodes, is_garbage } in holders {
             let find = |address: &u64| self.devices.values().find_map(|device| device.holding_at(*address));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
-use dryfit_trace::RUN_FOLDER_VARIABLE;
+use dryfit_trace::{RUN_FOLDER_VARIABLE, Remedy};
 
 use super::folder::RunFolder;
 use super::run::Run;
@@ -45,6 +45,14 @@ fn joined(first: &OsStr, second: &OsStr) -> OsString {
     parts.join(OsStr::new(":"))
 }
 
+/// Newer versions of PyTorch have a second name for the allocator's settings. In each, the last word wins.
+fn expand_segments(variables: &mut BTreeMap<OsString, OsString>) {
+    let inherited = variables.get(OsStr::new("PYTORCH_ALLOC_CONF")).cloned().unwrap_or_default();
+    let settings = variables.entry("PYTORCH_CUDA_ALLOC_CONF".into()).or_insert(inherited);
+    settings.push(if settings.is_empty() { "" } else { "," });
+    settings.push("expandable_segments:True");
+}
+
 pub fn of(run: &Run, folder: &RunFolder) -> Vec<(OsString, OsString)> {
     let mut variables: BTreeMap<_, _> = std::env::vars_os().collect();
     for name in REMOVED {
@@ -59,6 +67,9 @@ pub fn of(run: &Run, folder: &RunFolder) -> Vec<(OsString, OsString)> {
     // A replay must draw the same batches, even if the script sets no seed.
     variables.insert("DRYFIT_SEED".into(), run.seed.to_string().into());
     variables.entry("PYTHONHASHSEED".into()).or_insert_with(|| run.seed.to_string().into());
+    if run.plan.remedies.contains(&Remedy::ExpandableSegments) {
+        expand_segments(&mut variables);
+    }
     let ours_first = [
         ("LD_PRELOAD", folder.preload()),
         ("LD_LIBRARY_PATH", folder.libraries()),

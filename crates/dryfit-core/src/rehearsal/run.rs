@@ -20,6 +20,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const STATUS_INTERVAL: Duration = Duration::from_millis(200);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(15);
 
+#[derive(Clone)]
 pub struct Run<'a> {
     pub installation: &'a Installation,
     pub command: Vec<OsString>,
@@ -28,7 +29,8 @@ pub struct Run<'a> {
     pub plan: Plan,
     pub unprotected: bool,
     pub seed: u32,
-    /// Set for a silent replay, which measures this step alone.
+    pub is_silent: bool,
+    /// Set for a replay, which measures this step alone.
     pub replayed_step: Option<u64>,
 }
 
@@ -93,7 +95,7 @@ impl Run<'_> {
             self.installation.supervisor.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
         command.args(arguments).arg(folder.path());
-        if self.replayed_step.is_some() {
+        if self.is_silent {
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         }
         command.spawn().map(Supervisor)

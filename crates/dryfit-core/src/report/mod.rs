@@ -43,7 +43,7 @@ pub struct Report {
     pub breakdown: Option<Breakdown>,
     pub findings: Vec<Finding>,
     pub fixes: Vec<Fix>,
-    /// The smallest listed card that should hold the failing step.
+    /// The smallest listed card on which a rehearsal fitted, with `--try-fixes`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub smallest_gpu: Option<String>,
     pub coverage: Coverage,

@@ -17,10 +17,7 @@ impl Report {
         }
         if let Some(card) = &self.smallest_gpu {
             page.line("");
-            page.labelled(
-                "or use",
-                &format!("{card}, the smallest listed card that should hold it (an estimate)"),
-            );
+            page.labelled("card", &smallest_gpu(card));
         }
     }
 
@@ -41,6 +38,10 @@ impl Report {
         page.labelled("advice", &format!("{} ({effect}{proof})", finding.advice));
         page.rows("", finding.code.iter().flat_map(|code| code.lines()).map(|line| format!("  {line}")));
     }
+}
+
+pub(super) fn smallest_gpu(card: &str) -> String {
+    format!("The smallest listed card that holds it unchanged is {card}, where a rehearsal fitted.")
 }
 
 fn write_fix(page: &mut Page, fix: &Fix) {

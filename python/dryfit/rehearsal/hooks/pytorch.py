@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dryfit._torch_private.loop import on_out_of_memory, when_cuda_starts
-from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal import remedies, virtual_gpu
 from dryfit.rehearsal.evidence import census, garbage
 from dryfit.rehearsal.hooks import faults, labels, operators, sites, training
 from dryfit.rehearsal.hooks.imports import after_import
@@ -23,6 +23,7 @@ _MODULE_CODE = os.path.dirname(torch.nn.modules.__file__)
 
 def install() -> None:
     training.install()
+    remedies.install()
     _note_compilation()
     after_import("transformers.integrations.hub_kernels", _note_hub_kernels)
     after_import("dryfit.training.measure", lambda _: virtual_gpu.record("measuring"))

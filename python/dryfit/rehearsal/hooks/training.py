@@ -95,7 +95,7 @@ class Loop:
             self._names.setdefault(part, name)
 
     def _before_model(self, model: nn.Module, inputs: object) -> None:
-        phase = self._phase_of(model)
+        phase = self.phase_of(model)
         if phase == "forward" and torch.is_grad_enabled() and _is_trainable(model):
             self._stop_if_done()
         self.guide.before_model()
@@ -111,7 +111,7 @@ class Loop:
         if next(model.parameters(), None) is not None:
             virtual_gpu.record("called", id(model))
 
-    def _phase_of(self, model: nn.Module) -> str:
+    def phase_of(self, model: nn.Module) -> str:
         weights = {id(weight) for weight in model.parameters()}
         if not weights and self.phase in ("forward", "evaluation"):
             return self.phase

@@ -53,7 +53,10 @@ class Unfed:
             return 0
         self._start = self._start or time.monotonic()
         most = self._most_turns()
-        counters = self._watch(turn) if most else self._stop_watching()
+        if not most:
+            self._stop_watching()
+            return 0
+        counters = self._watch(turn)
         if counters is None or not counters.are_known or counters.stray:
             return 0
         return self._skip(counters, self._planned.get(self._turns, 0) if self._plan.skips else most)
@@ -110,7 +113,9 @@ class Unfed:
         counters.catch_up(turns)
         steps, carried = turns * self._trains, turns * self.growth.rate
         skip = {"feed": None, "position": self._turns, "turns": turns, "steps": steps}
-        virtual_gpu.record("skipped", {**skip, "batches_read": 0, "batches_unread": 0, "carried_bytes": carried})
+        virtual_gpu.record(
+            "skipped", {**skip, "batches_read": 0, "batches_unread": 0, "carried_bytes": carried}
+        )
         virtual_gpu.note("unseen", "the batches of skipped turns, since no DataLoader gives them")
         self._turns += turns
         self.growth.carry(carried)

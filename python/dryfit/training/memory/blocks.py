@@ -14,7 +14,7 @@ from dryfit.training.state import Buffers, Randomness, swapped
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
     """The members of the outermost stacks of similar layers, or else the model's own parts."""
-    return _stacked(module) or [child for child in module.children() if _is_worth_it(child)]
+    return _stacked(module) or [child for child in module.children() if is_worth_it(child)]
 
 
 def _stacked(module: nn.Module) -> list[nn.Module]:
@@ -26,7 +26,7 @@ def _stacked(module: nn.Module) -> list[nn.Module]:
     return [block for child in children for block in _stacked(child)]
 
 
-def _is_worth_it(module: nn.Module) -> bool:
+def is_worth_it(module: nn.Module) -> bool:
     """A single layer mostly keeps just its input anyway."""
     return isinstance(module, nn.RNNBase) or next(module.children(), None) is not None
 
@@ -35,7 +35,7 @@ def _is_worth_it(module: nn.Module) -> bool:
 def checkpointed(model: Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for block in dict.fromkeys(find_blocks(model.module)):
-            if _is_worth_it(block):
+            if is_worth_it(block):
                 stack.enter_context(swapped(block, "forward", _recomputed(block, model.devices)))
         yield
 

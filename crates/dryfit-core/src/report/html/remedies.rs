@@ -4,6 +4,7 @@ use maud::{Markup, html};
 
 use super::widgets::{prose, section, snippet, table};
 use crate::findings::{Cause, Finding, Fix};
+use crate::report::remedies::smallest_gpu;
 use crate::report::{Report, grouped};
 use crate::size::show;
 
@@ -108,6 +109,7 @@ impl Report {
             @if !self.fixes.is_empty() {
                 (section("fixes", "Fixes that were tried", tried, fixes))
             }
+            @if let Some(card) = &self.smallest_gpu { p #card { (smallest_gpu(card)) } }
         }
     }
 }

@@ -1,0 +1,138 @@
+//! The runs that one verdict takes: the first, another if skipping derailed it, and a failure's replay.
+
+use dryfit_trace::{MAX_DEVICES, Machine, Plan, Remedy};
+
+use super::run::Run;
+use super::{Installation, Length, Request, Watcher, command};
+use crate::findings::long_sample;
+use crate::report::{Gpu, Report};
+use crate::verdict::{self, End, Judgement, Observation};
+use crate::{Error, cards, size};
+
+pub struct Attempt<'a> {
+    pub gpu: Gpu,
+    run: Run<'a>,
+    strict: bool,
+    derailment: Option<String>,
+}
+
+impl<'a> Attempt<'a> {
+    /// Attempts with one seed draw the same batches, even if the script sets none.
+    pub fn new(request: &Request, installation: &'a Installation, seed: u32) -> Result<Self, Error> {
+        let (gpu, machine) = virtual_machine(request)?;
+        let reads_on = request.length == Length::Default;
+        let run = Run {
+            installation,
+            command: command::resolve(&request.command, &installation.python)?,
+            machine,
+            length: request.length,
+            plan: Plan { reads_on, may_skip: reads_on, seconds: request.time_limit, ..Plan::default() },
+            unprotected: request.unprotected,
+            seed,
+            is_silent: false,
+            replayed_step: None,
+        };
+        Ok(Self { gpu, run, strict: request.strict, derailment: None })
+    }
+
+    /// Drops the script's output.
+    pub fn silent(mut self) -> Self {
+        self.run.is_silent = true;
+        self
+    }
+
+    pub fn with(mut self, remedies: &[Remedy]) -> Self {
+        self.run.plan.remedies = remedies.into();
+        self
+    }
+
+    pub fn observe(&mut self, watcher: &mut dyn Watcher) -> Result<Observation, Error> {
+        let seen = self.run.observe(watcher)?;
+        self.derailment = seen.derailment().map(String::from);
+        if self.derailment.is_none() {
+            return Ok(seen);
+        }
+        watcher.progress("that failure may come from skipping steps; starting again, and running each one");
+        self.run.plan.may_skip = false;
+        self.run.observe(watcher)
+    }
+
+    /// The report, with what a failing step needs.
+    pub fn conclude(&self, seen: &Observation, watcher: &mut dyn Watcher) -> Result<Report, Error> {
+        Ok(self.report(seen, self.replay_failure(seen, watcher)?.as_ref()))
+    }
+
+    pub fn report(&self, seen: &Observation, replay: Option<&Observation>) -> Report {
+        let mut report = verdict::report(self.gpu.clone(), seen, replay, self.strict);
+        let is_unsettled = report.reason.is_none() && report.ran_to_its_end != Some(true);
+        if let Some(error) = self.derailment.as_ref().filter(|_| is_unsettled) {
+            report.caveats.insert(0, format!(
+                "No steps were skipped, since the script failed when they were: {error}. It may fail so in a real run too."
+            ));
+        }
+        report
+    }
+
+    /// Runs the script again, silently, letting the allocation that failed succeed.
+    fn replay_failure(
+        &self,
+        seen: &Observation,
+        watcher: &mut dyn Watcher,
+    ) -> Result<Option<Observation>, Error> {
+        let Judgement::OutOfMemory(process, failure) = verdict::judge(seen, false) else { return Ok(None) };
+        let Some(requested) = failure.requested else { return Ok(None) };
+        let probes = long_sample::probes(&self.gpu, failure);
+        if (failure.leak.is_some() && probes.is_none()) || seen.end == End::Interrupted {
+            return Ok(None);
+        }
+        if !self.run.is_silent {
+            watcher.progress(&format!(
+                "out of memory in step {}; running once more, silently, to measure what it needs",
+                failure.step
+            ));
+        }
+        let mut run = Run { is_silent: true, ..self.run.clone() };
+        run.length = Length::Steps(failure.step);
+        let skips = process.skips.all.clone();
+        run.plan =
+            Plan { reads_on: false, may_skip: !skips.is_empty(), seconds: None, skips, probes, ..run.plan };
+        run.replayed_step = Some(failure.step);
+        run.machine.unlimited_after_failures = Some(failure.ordinal);
+        let replay = run.observe(watcher)?;
+        if replay.needed(process, failure).is_some() || replay.end == End::Interrupted {
+            return Ok(Some(replay));
+        }
+        // A card that still reports its true size suits scripts that adapt to it. But PyTorch derives a
+        // memory fraction and an expandable segment's room from that size, so try a bigger one too.
+        run.machine.capacity_bytes =
+            run.machine.capacity_bytes.max(requested).saturating_mul(16).min(4 << 40);
+        run.observe(watcher).map(Some)
+    }
+}
+
+fn virtual_machine(request: &Request) -> Result<(Gpu, Machine), Error> {
+    let card = cards::find(&request.gpu)?;
+    let capacity_bytes = request.memory.as_deref().map_or(Ok(card.capacity_bytes), size::parse)?;
+    let (count, overhead_bytes) = (request.gpus, card.overhead_bytes());
+    if capacity_bytes <= overhead_bytes {
+        return Err(Error::Usage(format!(
+            "A memory of {} leaves nothing after the {} that CUDA itself takes on this card. Give more, with its \
+             unit, like 24GiB.",
+            size::show(capacity_bytes),
+            size::show(overhead_bytes)
+        )));
+    }
+    if !(1..=MAX_DEVICES).contains(&count) {
+        return Err(Error::Usage(format!("The number of GPUs must be from 1 to {MAX_DEVICES}.")));
+    }
+    let machine = Machine {
+        product: card.product.clone(),
+        count,
+        capacity_bytes,
+        overhead_bytes,
+        capability: card.capability,
+        multiprocessors: card.multiprocessors,
+        unlimited_after_failures: None,
+    };
+    Ok((Gpu { name: card.name.clone(), count, capacity_bytes, overhead_bytes }, machine))
+}

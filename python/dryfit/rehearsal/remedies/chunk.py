@@ -1,0 +1,23 @@
+"""`dryfit.chunk` on each model that the script trains."""
+
+from torch import nn
+
+from dryfit._torch_private.autograd import uses_batch_statistics
+from dryfit.rehearsal.remedies.common import announce, before_training
+from dryfit.training.chunk import ChunkedForward, chunk
+
+
+def apply() -> None:
+    before_training(_chunk)
+
+
+def _chunk(model: nn.Module) -> None:
+    parts = list(model.modules())
+    is_chunked = any(isinstance(vars(part).get("forward"), ChunkedForward) for part in parts)
+    if is_chunked or isinstance(model, nn.DataParallel) or any(map(uses_batch_statistics, parts)):
+        return
+    chunk(model)
+    announce(
+        f"dryfit.chunk on {type(model).__name__}",
+        "Add dryfit.chunk(model) where the model is made. A real run checks that its rows are independent.",
+    )

@@ -1,0 +1,44 @@
+"""What the remedies share."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.hooks import faults, sites
+
+
+@functools.cache
+def announce(change: str, how: str, *, changes_results: bool = False) -> None:
+    """A remedy that never calls this has found nothing to change, and is left out of the report."""
+    virtual_gpu.record("remedied", {"change": change, "how": how, "changes_results": changes_results})
+
+
+def around_models(wrap: Callable[[nn.Module, Callable[[], Any]], Any]) -> None:
+    """`wrap` gets each outermost module that has weights, and its call. A hook can't swap `forward`."""
+    call = nn.Module.__call__
+
+    @functools.wraps(call)
+    def call_wrapped(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if sites.running.modules or next(self.parameters(), None) is None:
+            return call(self, *args, **kwargs)
+        return wrap(self, lambda: call(self, *args, **kwargs))
+
+    nn.Module.__call__ = call_wrapped  # type: ignore[method-assign]
+
+
+def before_training(change: Callable[[nn.Module], None]) -> None:
+    """`change` gets each model once, as its first pass with gradients begins."""
+    changed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def change_once(model: nn.Module, call: Callable[[], Any]) -> Any:
+        if model not in changed and torch.is_grad_enabled():
+            changed.update(model.modules())
+            faults.contained(change)(model)
+        return call()
+
+    around_models(change_once)

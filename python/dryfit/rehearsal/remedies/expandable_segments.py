@@ -1,0 +1,17 @@
+"""The core sets this in the environment, which a script may overwrite."""
+
+import os
+
+from dryfit._torch_private.loop import when_cuda_starts
+from dryfit.rehearsal.remedies.common import announce
+
+_SETTING = "expandable_segments:True"
+
+
+def apply() -> None:
+    when_cuda_starts(_check)
+
+
+def _check() -> None:
+    if _SETTING in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
+        announce("expandable segments", f"Start it with PYTORCH_CUDA_ALLOC_CONF={_SETTING} set.")

@@ -1,0 +1,38 @@
+"""Divides the batch size of each DataLoader."""
+
+import functools
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader
+
+from dryfit.rehearsal.remedies.common import announce
+
+
+class _Divided(int):
+    """Frameworks build a loader again from the first one's settings, and it mustn't shrink twice."""
+
+
+def apply(divisor: int) -> None:
+    def divided(size: Any) -> Any:
+        if type(size) is not int or size < 2:
+            return size
+        smaller = max(size // divisor, 1)
+        how = "Accumulating gradients makes up for that only where the loss is a plain mean over rows."
+        announce(f"batches of {smaller} in place of {size}", how, changes_results=True)
+        return _Divided(smaller)
+
+    def take_over(kind: Any) -> None:
+        create = kind.__init__
+
+        @functools.wraps(create)
+        def create_smaller(self: Any, *args: Any, **kwargs: Any) -> None:
+            if len(args) > 1:
+                args = (args[0], divided(args[1]), *args[2:])
+            elif "batch_size" in kwargs:
+                kwargs["batch_size"] = divided(kwargs["batch_size"])
+            create(self, *args, **kwargs)
+
+        kind.__init__ = create_smaller
+
+    take_over(DataLoader)
+    take_over(BatchSampler)
