@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dryfit_trace::{Category, Site, Tensor};
+use dryfit_trace::{Category, Phase, Site, Tensor};
 
 use super::{Cause, Finding};
 use crate::analysis::{Device, Failure, Holding, Leak, Process};
@@ -123,7 +123,10 @@ impl<'a> Case<'a> {
 
 pub fn about(witness: &Process, cause: Cause, blocks: &[&Holding]) -> Option<Finding> {
     let mut lines = BTreeMap::new();
-    for block in blocks {
+    // The line that calls backward says little.
+    let is_forward = |block: &&&Holding| block.born.phase != Phase::Backward;
+    let has_forward = blocks.iter().any(|block| is_forward(&block));
+    for block in blocks.iter().filter(|block| !has_forward || is_forward(block)) {
         if let Some(place) = witness.site(block.site).and_then(|site| site.file.as_ref().zip(site.line)) {
             *lines.entry(place).or_insert(0) += block.bytes;
         }

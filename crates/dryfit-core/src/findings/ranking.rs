@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::case::{Case, Subject};
 use super::hoard::Hoard;
 use super::{
-    Finding, activations, attention, fragmentation, huge_allocation, kept_graph, kept_tensors, logits,
+    Cause, Finding, activations, attention, fragmentation, huge_allocation, kept_graph, kept_tensors, logits,
     memory_limit, needless_grad, optimizer_state, optimizer_temporaries, other_process, padding,
     reference_cycle, weights,
 };
@@ -61,9 +61,17 @@ fn of_failure(case: &Case, failure: &Failure) -> Vec<Finding> {
     if gap_percent >= 15 {
         return outside.chain(gaps).collect();
     }
-    let particular = PARTICULAR.iter().filter_map(|rule| rule(case));
-    let notable =
-        particular.filter(|finding| finding.bytes.is_none_or(|bytes| bytes >= case.total / NOTABLE));
+    let mut particular: Vec<_> = PARTICULAR.iter().filter_map(|rule| rule(case)).collect();
+    // Logits and scores are huge too, and say more.
+    if particular
+        .iter()
+        .any(|it| matches!(it.cause, Cause::Logits | Cause::Attention) && is_decisive(case, it))
+    {
+        particular.retain(|finding| finding.cause != Cause::HugeAllocation);
+    }
+    let notable = particular
+        .into_iter()
+        .filter(|finding| finding.bytes.is_none_or(|bytes| bytes >= case.total / NOTABLE));
     let (mut findings, lesser): (Vec<_>, Vec<_>) = notable.partition(|finding| is_decisive(case, finding));
     let decisive = findings.len();
     if !findings.iter().any(|finding| would_fit_without(case, finding)) {

@@ -41,7 +41,7 @@ impl Report {
 }
 
 pub(super) fn smallest_gpu(card: &str) -> String {
-    format!("The smallest listed card that holds it unchanged is {card}, where a rehearsal fitted.")
+    format!("{card} is the smallest listed card on which it was seen to fit as it is.")
 }
 
 fn write_fix(page: &mut Page, fix: &Fix) {

@@ -1,4 +1,4 @@
-"""A loop that no DataLoader feeds. Its batches can't be read ahead, so turns that look alike are taken to be."""
+"""A loop that no DataLoader feeds. Its batches can't be read, so turns that look alike are taken to be."""
 
 import time
 from collections.abc import Hashable

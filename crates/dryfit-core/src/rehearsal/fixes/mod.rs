@@ -119,9 +119,8 @@ impl Trials<'_> {
     fn try_cards(&mut self, report: &mut Report) -> Result<(), Error> {
         let own = cards::find(&self.request.gpu)?;
         let usable = |card: &Card| card.capacity_bytes - card.overhead_bytes();
-        let beyond = |report: &Report| Some(report.needed_bytes?.max(report.gpu.usable_bytes()? + 1));
         let mut need =
-            if report.verdict == Verdict::Fits { report.peak_allocated_bytes } else { beyond(report) };
+            if report.verdict == Verdict::Fits { report.peak_allocated_bytes } else { beyond_reach(report) };
         for _ in 0..MAX_CARDS_TRIED {
             let Some(bytes) = need.filter(|_| !self.watcher.is_interrupted()) else { break };
             let is_able =
@@ -139,10 +138,17 @@ impl Trials<'_> {
                 report.smallest_gpu = Some(card.name.clone());
                 break;
             }
-            need = beyond(&there);
+            need = beyond_reach(&there);
         }
         Ok(())
     }
+}
+
+/// The least that another card must offer, after this failure. Nothing for a leak.
+fn beyond_reach(report: &Report) -> Option<u64> {
+    let (needed, usable) = (report.needed_bytes?, report.gpu.usable_bytes()?);
+    // Where gaps were to blame, a card of nearly the same size would fail too.
+    Some(if needed > usable { needed } else { usable + usable / 10 })
 }
 
 fn mark_as_tried(report: &mut Report, remedy: Remedy, fix: &Fix) {
