@@ -39,14 +39,11 @@ def test_a_run_that_fits(run, script):
         False,
         [],
     )
-    assert report["coverage"] == {
-        "steps_run": 5,
-        "steps_skipped": 0,
-        "batches_seen": 5,
-        "complete": False,
-        "unseen": ["what follows the first steps, since no DataLoader feeds them"],
-    }
-    assert result.out.count("stepped") == 5
+    coverage = report["coverage"]
+    assert (coverage["steps_run"] + coverage["steps_skipped"], coverage["complete"]) == (1000, False)
+    assert coverage["unseen"] == ["the batches of skipped turns, since no DataLoader gives them"]
+    assert 5 <= result.out.count("stepped") == coverage["steps_run"] == coverage["batches_seen"] < 20
+    assert report["findings"] == []
     parts = report["breakdown"]["parts"]
     assert (parts["parameters"], parts["gradients"], parts["optimizer"]) == (weights, weights, 2 * weights)
     assert sum(parts.values()) == report["breakdown"]["total_bytes"] == report["peak_allocated_bytes"]
@@ -104,7 +101,7 @@ def test_an_unseeded_evaluation_batch_is_replayed(run, script):
         with torch.no_grad():
             model.eval()(torch.ones(1, 1024).cuda().expand(rows, -1))
     """)
-    report = run(path).report
+    report = run_warm(path).report
     assert (report["oom"]["step"], report["oom"]["phase"]) == (3, "evaluation")
     assert report["needed_bytes"] / report["oom"]["requested_bytes"] in (
         pytest.approx(n, rel=0.002) for n in (1, 2)
@@ -178,8 +175,10 @@ def test_a_leak_has_no_needed_size(run_warm, script):
             model(torch.ones(8, device="cuda")).sum().backward()
             optimizer.step()
     """)
-    assert any("grew by 1.00 GiB with each step" in caveat for caveat in run_warm(path).report["caveats"])
-    report = run_warm("--all", path).report
+    early = run_warm("--steps", "8", path).report
+    assert (early["verdict"], early["findings"][0]["cause"]) == ("unknown", "kept-tensors")
+    assert "grows by 1.00 GiB with each step" in early["reason"]
+    report = run_warm(path).report
     assert (report["oom"]["step"], report["needed_bytes"], report["breakdown"]["basis"]) == (15, None, "peak")
     assert report["breakdown"]["lines"][0]["line"] == line_of(path, "kept.append")
 

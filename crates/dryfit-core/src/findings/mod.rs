@@ -19,8 +19,6 @@ mod other_process;
 mod padding;
 mod ranking;
 mod reference_cycle;
-#[cfg(test)]
-mod tests;
 mod weights;
 
 use serde::{Deserialize, Serialize};

@@ -32,7 +32,7 @@ def watch() -> None:
 
 
 def decides_memory() -> bool:
-    """Whether steps should run as they are for now, since what they take depends on the collector's timing."""
+    """Whether steps should run as they are for now, since the collector's timing decides their memory."""
     start = _collector.first_haul
     return start is not None and time.monotonic() - start < _WATCHED_SECONDS
 
