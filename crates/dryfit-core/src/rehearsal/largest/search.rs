@@ -120,8 +120,15 @@ impl Search {
         };
         let slope = |from: u64, to: u64| (to as f64 - from as f64) / (value - earlier_value) as f64;
         let (forward, peak) = (slope(earlier.forward, last.forward), slope(earlier.peak, last.peak));
-        let (each, used) =
-            if peak > forward / 2.0 { (peak.max(forward), last.peak) } else { (forward, last.forward) };
+        let beyond_forward = |reading: Reading| reading.peak.saturating_sub(reading.forward);
+        let (each, used) = if last.peak <= earlier.peak + earlier.peak / 50 {
+            (forward, last.forward)
+        } else if beyond_forward(earlier) > beyond_forward(last) {
+            // The update set the earlier peak, so only this one shows what backward adds.
+            (forward + beyond_forward(last) as f64 / value as f64, last.peak)
+        } else {
+            (peak, last.peak)
+        };
         (each > 0.0).then(|| value.saturating_add((room(used) / (each * self.steepening())) as u64))
     }
 
