@@ -71,7 +71,9 @@ impl Report {
         let unseen = &self.coverage.unseen;
         let unseen = (!unseen.is_empty())
             .then(|| ("Not seen", format!("{}. `--all` runs everything.", capitalised(&unseen.join("; ")))));
-        let overhead = self.gpu.overhead_bytes.zip(self.gpu.capacity_bytes).map(|(overhead, capacity)| {
+        // A message's overhead is in its evidence, and may be another library's.
+        let assumed = self.gpu.overhead_bytes.filter(|_| self.source.is_rehearsal());
+        let overhead = assumed.zip(self.gpu.capacity_bytes).map(|(overhead, capacity)| {
             (
                 "Overhead",
                 format!(

@@ -67,18 +67,16 @@ impl Report {
             Verdict::Oom => ("Allocated before failing", "Reserved before failing"),
             _ => ("Peak allocated", "Peak reserved"),
         };
-        let room =
-            if self.gpu.overhead_bytes.is_some() { "The card has for PyTorch" } else { "The card has" };
+        let peak = |bytes: Option<u64>| {
+            bytes.filter(|_| self.needed_bytes.is_none()).map(|bytes| format!("{bound}{}", show(bytes)))
+        };
+        // On a real card, other processes may have had part of it.
+        let room = self.gpu.usable_bytes().filter(|_| self.source.is_rehearsal());
         let figures = [
             ("The step needs", self.needed_bytes.map(show)),
-            (
-                allocated,
-                self.peak_allocated_bytes
-                    .filter(|_| self.needed_bytes.is_none())
-                    .map(|bytes| format!("{bound}{}", show(bytes))),
-            ),
-            (reserved, self.peak_reserved_bytes.filter(|_| self.needed_bytes.is_none()).map(show)),
-            (room, self.gpu.usable_bytes().map(show)),
+            (allocated, peak(self.peak_allocated_bytes)),
+            (reserved, peak(self.peak_reserved_bytes)),
+            ("The card has for PyTorch", room.map(show)),
             ("Headroom", self.headroom_bytes.map(show)),
         ];
         figures.into_iter().filter_map(|(name, value)| Some((name, value?)))
