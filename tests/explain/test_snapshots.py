@@ -33,14 +33,15 @@ def test_snapshots_that_torch_saves(run, project):
     run("--gpus", "2", "--all", "--unprotected", script)
     reports = {path.stem: explain(path.read_bytes()) for path in project.glob("*.pickle")}
     counters = {name: json.loads((project / f"{name}.json").read_text()) for name in reports}
-    assert len(reports) == 15
+    assert len(reports) == 21
+    partial = ("wrapped", "wrapped_leak", "no_trace")
     for name, report in reports.items():
         found, true = [peaks(device) for device in report["devices"]], counters[name]["peaks"]
-        assert report["peak_is_lower_bound"] == (name in ("late_start", "wrapped", "no_trace")), name
+        assert report["peak_is_lower_bound"] == (name in ("late_start", *partial)), name
         assert (report["verdict"] == "oom") == bool(counters[name]["error"]), name
         assert sum(report["breakdown"]["parts"].values()) == report["peak_allocated_bytes"], name
-        if name in ("wrapped", "no_trace"):
-            assert 0 < found[0][0] < true[0][0]
+        if name in partial:
+            assert 0 < found[0][0] <= true[0][0], name
         else:
             assert found == [pair for pair in true if pair[0]], name
 
@@ -52,6 +53,19 @@ def test_snapshots_that_torch_saves(run, project):
 
     oom = reports["too_big"]["oom"]
     assert (oom["step"], oom["phase"], oom["line"]) == (1, "forward", line_of(script, "= model("))
+    first_causes = {name: causes(report)[0] for name, report in reports.items() if report["findings"]}
+    assert first_causes == {
+        "too_big": "activations",
+        "leak": "kept-tensors",
+        "slow_leak": "kept-tensors",
+        "wrapped_leak": "kept-tensors",
+        "splinters": "fragmentation",
+        "one_huge": "huge-allocation",
+        "foreach": "optimizer-temporaries",
+        "too_big_without_stacks": "full",
+    }
+    assert reports["leak"]["findings"][0]["line"] == oom["line"]
+    assert reports["wrapped_leak"]["findings"][0]["bytes"] > 12 * GIB
     assert causes(explain(counters["too_big"]["error"]))[0] == "full"
     assert causes(explain(counters["splinters"]["error"]))[0] == "fragmentation"
 

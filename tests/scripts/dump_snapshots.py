@@ -60,9 +60,16 @@ def private_pool():
         return kept, [empty(30 * MIB + 1) for _ in range(3)], pool
 
 
-def leak():
+def keep(part, rows, steps):
     kept = []
-    train(rows=200_000, steps=100, keep=lambda outputs: kept.append(outputs.detach()))
+    return kept, train(rows, steps, lambda outputs: kept.append(part(outputs.detach())))
+
+
+def update_all_at_once():
+    """The weights, their gradients and Adam's state fit, but not a fifth copy."""
+    model = nn.Sequential(*(nn.Linear(8192, 8192, device="cuda") for _ in range(13)))
+    model(torch.empty(8, 8192, device="cuda")).sum().backward()
+    torch.optim.Adam(model.parameters()).step()
 
 
 def splinters():
@@ -112,7 +119,13 @@ for name, situation, settings, recording in [
     ("no_trace", churn, "", {"enabled": None}),
     ("training", lambda: train(rows=20_000), "", {}),
     ("too_big", lambda: train(rows=600_000), "", {}),
-    ("leak", leak, "", {}),
+    ("too_big_without_stacks", lambda: train(rows=600_000), "", {"context": None}),
+    ("list_of_sums", lambda: keep(torch.sum, rows=2000, steps=6), "", {}),
+    ("slow_leak", lambda: keep(torch.clone, rows=2000, steps=6), "", {}),
+    ("leak", lambda: keep(torch.detach, rows=200_000, steps=100), "", {}),
+    ("wrapped_leak", lambda: keep(torch.detach, rows=40_000, steps=200), "", {"max_entries": 1000}),
+    ("one_huge", lambda: (train(rows=2000, steps=1), empty(40_000 * MIB)), "", {}),
+    ("foreach", update_all_at_once, "", {}),
     ("splinters", splinters, "", {}),
 ]:
     save(name, situation, settings, **recording)

@@ -82,6 +82,14 @@ pub fn evidence(contents: &Contents, card: &Card, replayed: &Replayed) -> Vec<Fa
     facts
 }
 
+pub fn room_caveat(room: u64) -> String {
+    format!(
+        "The card's size isn't recorded, so it is taken as {}: what PyTorch held and what was free when it failed. \
+         If the card is much bigger, another process or library held the rest.",
+        show(room)
+    )
+}
+
 pub fn caveats(contents: &Contents, places: &Places, card: &Card, replayed: &Replayed) -> Vec<String> {
     let record = "Call torch.cuda.memory._record_memory_history() before the model is made";
     let mut caveats = Vec::new();

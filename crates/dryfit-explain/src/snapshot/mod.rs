@@ -1,8 +1,10 @@
 //! A PyTorch memory snapshot.
 //!
 //! `pickle` reads it and `contents` checks it. `start` finds what was alive before each card's trace, `replay`
-//! gives each block its real size, and `story` feeds that to the analysis that a rehearsal gets.
+//! gives each block its real size, and `story` feeds that to the analysis that a rehearsal gets. `causes` draws
+//! the findings.
 
+mod causes;
 mod contents;
 mod facts;
 mod pickle;
@@ -112,9 +114,16 @@ pub fn explain(source: impl Read) -> Result<Report, Refusal> {
     if report.peak_is_lower_bound == Some(true) && replayed.is_whole() {
         report.caveats.push("Another GPU's trace is incomplete, so its peak is a lower bound.".into());
     }
+    report.findings = causes::find(replayed, failure);
+    report
+        .caveats
+        .extend(failure.and_then(|failure| causes::room(replayed, failure)).map(facts::room_caveat));
     report.oom = failure.map(|failure| replayed.out_of_memory(failure));
     match failure {
         Some(_) => report.verdict = Verdict::Oom,
+        None if card.trace().len() == 0 => {
+            report.reason = Some("It has no trace, so it can't show whether an allocation failed.".into());
+        }
         None => {
             let reason = "A snapshot doesn't give the card's size, or what the job did afterwards.";
             report.reason = Some(reason.into());

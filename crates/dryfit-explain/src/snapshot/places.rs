@@ -55,7 +55,8 @@ fn category(frame: &Frame) -> Option<Category> {
     if workspaces.iter().any(|name| frame.function.starts_with(name)) {
         return Some(Category::Other);
     }
-    (frame.function == "_init_group").then_some(Category::Optimizer)
+    let makes_an_optimizer = frame.function == "__init__" && frame.file.ends_with("optimizer.py");
+    (makes_an_optimizer || frame.function == "_init_group").then_some(Category::Optimizer)
 }
 
 impl<'a> Reading<'a> {
@@ -99,11 +100,14 @@ fn site(stack: &[&Reading]) -> Site {
     let call = stack.iter().take_while(|reading| !reading.is_python).filter_map(|reading| reading.operator);
     // The outermost below autograd, or else the outermost.
     let operator = call.max_by_key(|(_, is_below_autograd)| *is_below_autograd);
+    // With Python's frames alone, only their names show that an optimizer updates all weights at once.
+    let is_foreach = stack.iter().any(|reading| reading.frame.function.starts_with("_multi_tensor_"));
+    let operator = operator.map(|(name, _)| name).or(is_foreach.then_some("_foreach_*"));
     Site {
         file: users.map(|frame| frame.file.into()),
         line: users.map(|frame| frame.line),
         module: (!modules.is_empty()).then(|| modules.join(".")),
-        operator: operator.map(|(name, _)| format!("aten::{name}")),
+        operator: operator.map(|name| format!("aten::{name}")),
         ..Site::default()
     }
 }
