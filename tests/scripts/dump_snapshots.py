@@ -98,7 +98,11 @@ def save(name, situation, settings="", **recording):
 def start_afresh():
     record(enabled=None)
     torch._C._cuda_clearCublasWorkspaces()
-    gc.collect()
+    # After an error in backward, one collection doesn't always free the frames that it passed through.
+    for _ in range(20):
+        if not torch.cuda.memory_allocated(0) + torch.cuda.memory_allocated(1):
+            break
+        gc.collect()
     torch.cuda.empty_cache()
     for device in range(2):
         torch.cuda.reset_peak_memory_stats(device)
@@ -117,7 +121,6 @@ for name, situation, settings, recording in [
     ("late_start", late_start, "", {"enabled": None}),
     ("wrapped", churn, "", {"max_entries": 300}),
     ("no_trace", churn, "", {"enabled": None}),
-    ("training", lambda: train(rows=20_000), "", {}),
     ("too_big", lambda: train(rows=600_000), "", {}),
     ("too_big_without_stacks", lambda: train(rows=600_000), "", {"context": None}),
     ("list_of_sums", lambda: keep(torch.sum, rows=2000, steps=6), "", {}),
@@ -127,6 +130,8 @@ for name, situation, settings, recording in [
     ("one_huge", lambda: (train(rows=2000, steps=1), empty(40_000 * MIB)), "", {}),
     ("foreach", update_all_at_once, "", {}),
     ("splinters", splinters, "", {}),
+    # Ending on a step that fits spares the rehearsal its second run.
+    ("training", lambda: train(rows=20_000), "", {}),
 ]:
     save(name, situation, settings, **recording)
     start_afresh()

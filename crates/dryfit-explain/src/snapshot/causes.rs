@@ -73,8 +73,8 @@ fn unexplained(process: &Process, failure: &Failure, unknown: u64) -> Finding {
     Finding {
         bytes: Some(failure.allocated),
         message: format!(
-            "The job's own tensors held {}. The snapshot doesn't show what {} of that is for: it has no stack, or \
-             was made outside any model or optimizer.",
+            "The job's own tensors held {}. The snapshot doesn't show what {} of that is for: it has no stack, is \
+             from before the trace, or was made outside any model or optimizer.",
             show(failure.allocated),
             show(unknown)
         ),
@@ -90,11 +90,15 @@ fn of_failure(replayed: &Replayed, failure: &Failure) -> Vec<Finding> {
     let failure = &Failure { leak: with_its_past.or(failure.leak.clone()), ..failure.clone() };
     let mut found = findings::find(Subject::new(&gpu, process, Some(failure)));
 
-    // The rules for what any training takes always name something, however little of the memory it is.
-    let is_general = |cause| matches!(cause, Cause::Activations | Cause::Weights | Cause::OptimizerState);
-    let unknown = bytes_of(failure.alive.iter().filter(|block| block.category == Category::Other));
+    // Activations from before the trace may be the failing pass's, or left by an earlier one.
+    let is_unknown = |block: &&Holding| {
+        block.category == Category::Other || (block.is_loose() && block.born.phase == Phase::Setup)
+    };
+    let unknown = bytes_of(failure.alive.iter().filter(is_unknown));
     let has_passes = failure.in_model || process.computed_on_gpu;
     found.retain(|finding| finding.cause != Cause::Activations || has_passes);
+    // The rules for what any training takes always name something, however little of the memory it is.
+    let is_general = |cause| matches!(cause, Cause::Activations | Cause::Weights | Cause::OptimizerState);
     let is_outweighed = |first: &Finding| is_general(first.cause) && first.bytes < Some(unknown);
     if found.first().is_none_or(is_outweighed) {
         found.insert(0, unexplained(process, failure, unknown));
