@@ -222,3 +222,10 @@ def test_a_warning_is_no_verdict():
 def test_other_troubles_are_not_taken_for_memory(log):
     with pytest.raises(UsageError, match="no out-of-memory message"):
         explain(log)
+
+
+def test_the_page_takes_no_librarys_memory_for_cudas():
+    page = outcome(new(who=own(23.4), allocated=3)).html()
+    assert "outside PyTorch" in page
+    assert "CUDA itself takes" not in page
+    assert "The card has for PyTorch" not in page
