@@ -1,6 +1,6 @@
 //! The evidence that the rules share: the blocks of one moment, and the room that there was for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dryfit_trace::{Category, Phase, Site, Tensor};
 
@@ -38,6 +38,9 @@ pub struct Case<'a> {
     /// With a request that was refused.
     pub total: u64,
     pub usable: Option<u64>,
+    /// These two are asked for once for each block.
+    pub weight_sizes: BTreeSet<u64>,
+    pub rows_of_activations: Option<u64>,
 }
 
 impl<'a> Case<'a> {
@@ -52,7 +55,18 @@ impl<'a> Case<'a> {
             }
         };
         let total = bytes_of(&blocks).saturating_add(refused.unwrap_or(0));
-        Self { subject, witness, blocks, total, usable: gpu.usable_bytes() }
+        let of = |category| blocks.iter().filter(move |block| block.category == category);
+        let weight_sizes = of(Category::Parameters).map(tensor_bytes).collect();
+        let rows_of_activations = largest(&of(Category::Activations).collect::<Vec<_>>()).and_then(rows_of);
+        Self {
+            subject,
+            witness,
+            blocks,
+            total,
+            usable: gpu.usable_bytes(),
+            weight_sizes,
+            rows_of_activations,
+        }
     }
 
     pub fn card(&self) -> Option<&'static Card> {
@@ -137,6 +151,14 @@ pub fn about(witness: &Process, cause: Cause, blocks: &[&Holding]) -> Option<Fin
 
 pub fn bytes_of<'a>(blocks: impl IntoIterator<Item = &'a Holding>) -> u64 {
     blocks.into_iter().fold(0, |sum, block| sum.saturating_add(block.bytes))
+}
+
+pub fn tensor_bytes(block: &Holding) -> u64 {
+    block.tensor.as_ref().map_or(block.bytes, |tensor| tensor.bytes)
+}
+
+pub fn rows_of(block: &Holding) -> Option<u64> {
+    block.tensor.as_ref()?.shape.first().copied()
 }
 
 pub fn items_of(tensor: &Tensor) -> u64 {

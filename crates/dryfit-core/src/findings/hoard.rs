@@ -2,7 +2,7 @@
 
 use dryfit_trace::{Category, Phase};
 
-use super::case::{Case, Subject, about, bytes_of, largest};
+use super::case::{Case, Subject, about, bytes_of, rows_of, tensor_bytes};
 use super::{Cause, Finding};
 use crate::analysis::{Holding, Leak, Process, Variable};
 use crate::size::show;
@@ -120,14 +120,11 @@ impl<'a> Hoard<'a> {
 
 /// The first batch is made during set-up too. It has the rows that the activations have.
 fn is_the_batch(case: &Case, block: &Holding) -> bool {
-    let rows = |block: &Holding| block.tensor.as_ref()?.shape.first().copied();
-    block.category == Category::Inputs && !is_like_a_weight(case, block) && {
-        let flowing = largest(&case.of_category(Category::Activations)).and_then(rows);
-        rows(block).zip(flowing).is_none_or(|(rows, flowing)| flowing.is_multiple_of(rows))
-    }
+    let rows = rows_of(block).zip(case.rows_of_activations);
+    let has_its_rows = rows.is_none_or(|(rows, flowing)| flowing.is_multiple_of(rows));
+    block.category == Category::Inputs && !is_like_a_weight(case, block) && has_its_rows
 }
 
 pub fn is_like_a_weight(case: &Case, block: &Holding) -> bool {
-    let size = |block: &Holding| block.tensor.as_ref().map_or(block.bytes, |tensor| tensor.bytes);
-    case.blocks.iter().any(|other| other.category == Category::Parameters && size(other) == size(block))
+    case.weight_sizes.contains(&tensor_bytes(block))
 }
