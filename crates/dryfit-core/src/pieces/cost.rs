@@ -38,13 +38,18 @@ impl Cost {
             self.readings.remove(0);
         }
         self.readings.push((shape, bytes));
-        // Readings on the floor would bend the fit. The biggest of them says all that they do.
+        // Readings on the floor would bend the fit. The biggest of them says all that they do, and is needed
+        // only until two readings above it show the slope.
         let all = self.readings.clone();
+        let is_level = |bytes: u64, other: u64| bytes.abs_diff(other) * 32 <= bytes;
         self.readings.retain(|&(shape, bytes)| {
-            let is_on_floor = all.iter().any(|&(bigger, same)| {
-                let is_bigger = bigger.length >= shape.length && bigger.rows * 2 >= shape.rows * 3;
-                is_bigger && bytes.abs_diff(same) * 32 <= bytes
-            });
+            let bigger = || {
+                all.iter()
+                    .filter(|(other, _)| other.length >= shape.length && other.rows * 2 >= shape.rows * 3)
+            };
+            let rows_above = || bigger().filter(|(_, more)| *more > bytes).map(|(other, _)| other.rows);
+            let is_on_floor = bigger().any(|(_, same)| is_level(bytes, *same))
+                || is_level(bytes, self.floor) && rows_above().min() < rows_above().max();
             self.floor = self.floor.max(if is_on_floor { bytes } else { 0 });
             !is_on_floor
         });
@@ -205,6 +210,16 @@ mod tests {
         let cost = learned(truth, &[(1, 32), (2, 32), (7, 32), (25, 32)]);
         assert!((84_000..88_000).contains(&cost.predict(shape(14, 32)).unwrap()));
         assert_eq!(cost.predict(shape(1, 32)), Some(45_000));
+    }
+
+    #[test]
+    fn the_last_reading_on_the_floor_does_not_raise_the_line() {
+        let truth = |shape: Shape| (2_000 + shape.rows * 6_200).max(44_700 + shape.rows * 50);
+        let cost = learned(truth, &[(1, 32), (2, 32), (4, 32), (8, 32), (20, 32)]);
+        for rows in [1, 4, 8, 15, 30] {
+            let ratio = cost.predict(shape(rows, 32)).unwrap() as f64 / truth(shape(rows, 32)) as f64;
+            assert!((0.999..1.01).contains(&ratio), "{rows}: {ratio}");
+        }
     }
 
     proptest! {
