@@ -53,6 +53,21 @@ def step_of(model, autocast=False):
     return step
 
 
+def check_epoch(model, step, cost, memory):
+    rows = 12 * 1000 * memory // (cost(1001, 100) - cost(1, 100))
+    lengths = (60 * torch.randn(rows, generator=torch.Generator().manual_seed(0)).exp()).clamp(1, 1000).long()
+    optimizer, peaks = torch.optim.AdamW(model.parameters()), []
+    for batch in dryfit.BatchSampler(lengths, cost=cost, memory=memory):
+        torch.cuda.reset_peak_memory_stats()
+        step(len(batch), int(lengths[batch].max()))
+        optimizer.step()
+        optimizer.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert len(peaks) > 10
+    assert max(peaks) <= memory
+    assert statistics.median(peaks) >= 0.85 * memory, statistics.median(peaks) / memory
+
+
 def test_peak_statistics_are_kept_and_running_out_is_survived():
     model = Writer(is_eager=True).cuda()
     for size in (3 * GIB + 512, 5 << 20):
@@ -92,29 +107,26 @@ def test_an_epoch_fills_its_budget_and_never_runs_out(make, autocast):
     torch.cuda.empty_cache()
     card = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
     for memory in (card, 4 * GIB) if make is Writer else (card,):
-        rows = 12 * 1000 * memory // (cost(1001, 100) - cost(1, 100))
-        lengths = (
-            (60 * torch.randn(rows, generator=torch.Generator().manual_seed(0)).exp()).clamp(1, 1000).long()
-        )
-        optimizer, peaks = torch.optim.AdamW(model.parameters()), []
-        for batch in dryfit.BatchSampler(lengths, cost=cost, memory=memory):
-            torch.cuda.reset_peak_memory_stats()
-            step(len(batch), int(lengths[batch].max()))
-            optimizer.step()
-            optimizer.zero_grad()
-            peaks.append(torch.cuda.max_memory_allocated())
-        assert len(peaks) > 10
-        assert max(peaks) <= memory
-        assert statistics.median(peaks) >= 0.85 * memory, statistics.median(peaks) / memory
+        check_epoch(model, step, cost, memory)
 
 
-def test_the_optimizers_step_must_fit_too():
+def test_a_loop_that_frees_its_gradients_fills_a_small_budget():
+    model = nn.Sequential(
+        nn.Embedding(10, 2048), *(layer for _ in range(8) for layer in (nn.Linear(2048, 2048), nn.GELU()))
+    ).cuda()
+    step = step_of(lambda tokens: model(tokens).sum())
+    cost = dryfit.measure(model, step, max_length=1000, accumulates=False)
+    check_epoch(model, step, cost, GIB)
+
+
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_the_optimizers_step_must_fit_too(accumulates):
     model = nn.Sequential(nn.Embedding(10, 2048), *(nn.Linear(2048, 2048) for _ in range(16))).cuda()
 
     def least_memory(fused):
         optimizer = torch.optim.Adam(model.parameters(), fused=fused)
         step = step_of(lambda tokens: model(tokens).sum())
-        memory = dryfit.measure(model, step, max_length=9)(1, 9)
+        memory = dryfit.measure(model, step, max_length=9, accumulates=accumulates)(1, 9)
         torch.cuda.reset_peak_memory_stats()
         step(1, 9)
         optimizer.step()

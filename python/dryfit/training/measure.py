@@ -22,12 +22,14 @@ from dryfit.training.model import Model, total_bytes
 _LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
 
-def measure(model: nn.Module, step: Step, *, max_length: int | None = None) -> Cost:
+def measure(model: nn.Module, step: Step, *, max_length: int | None = None, accumulates: bool = True) -> Cost:
     """Fit what a training step takes in memory, for `BatchSampler(lengths, cost=..., memory=...)`.
 
     `step(rows, length)` runs one forward and backward pass on a made-up batch of that shape, as training
     will. Lengths are tried up to `max_length`, or else as far as the model and the memory allow. Weights,
     buffers, gradients, random streams and peak statistics are left as they were.
+
+    `accumulates=False` promises that the loop frees the gradients before each forward.
     """
     facts = Model(model)
     _check(facts, step)
@@ -37,7 +39,7 @@ def measure(model: nn.Module, step: Step, *, max_length: int | None = None) -> C
         longest = min([effort.longest, *_stated_limits(facts)])
     else:
         longest = whole("max_length=", max_length, 1)
-    probe, room = Probe(facts, step), Room(facts, Limits())
+    probe, room = Probe(facts, step, accumulates=accumulates), Room(facts, Limits())
     with peaks_kept(facts.device):
         free = room.free() - total_bytes(facts.trainable)
         ladder = Ladder(probe, free, effort)
@@ -46,7 +48,12 @@ def measure(model: nn.Module, step: Step, *, max_length: int | None = None) -> C
     name = torch.cuda.get_device_name(facts.device) if on_gpu else facts.device.type
     optimizer = optimizer_bytes(probe.trained, probe.optimizers)
     resident = _resident(facts, probe, optimizer) + probe.rounding
-    return Cost(_core.Profile.fit(name, resident, optimizer.in_step, ladder.readings))
+    in_step = optimizer.in_step
+    if not accumulates:
+        # The readings hold the gradients, and the optimizer's temporaries come beside them.
+        resident -= total_bytes(leaf for leaf in probe.trained if leaf.grad is None)
+        in_step += total_bytes(probe.trained) if in_step else 0
+    return Cost(_core.Profile.fit(name, resident, in_step, ladder.readings))
 
 
 def _check(model: Model, step: Step) -> None:

@@ -23,8 +23,8 @@ Step = Callable[[int, int], object]
 
 
 class Probe:
-    def __init__(self, model: Model, step: Step) -> None:
-        self._model, self._step = model, step
+    def __init__(self, model: Model, step: Step, *, accumulates: bool) -> None:
+        self._model, self._step, self._accumulates = model, step, accumulates
         gc.collect()
         # The step may reach more than the model, such as a loss's own weights, and never names its optimizer.
         kinds = (Tensor, Optimizer)
@@ -75,10 +75,10 @@ class Probe:
                 )
             return 0
 
-        return self._survive(run) is not None
+        return self._survive(run, with_gradients=True) is not None
 
     def peak(self, rows: int, length: int) -> int | None:
-        """The bytes above weights and gradients, or None if memory ran out."""
+        """The bytes above the weights and any gradients that are kept, or None if memory ran out."""
         device = self._model.device
 
         def run() -> int:
@@ -98,13 +98,15 @@ class Probe:
             self.rounding = max(self.rounding, given - asked)
             return asked + _bytes_of(result)
 
-        return self._survive(run)
+        return self._survive(run, with_gradients=self._accumulates)
 
-    def _survive(self, run: Callable[[], int]) -> int | None:
+    def _survive(self, run: Callable[[], int], *, with_gradients: bool) -> int | None:
         try:
             # With accumulation, and in Lightning, a forward runs beside the gradients.
             for leaf in self.trained:
-                if leaf.grad is None or leaf.grad.is_sparse:
+                if not with_gradients:
+                    leaf.grad = None
+                elif leaf.grad is None or leaf.grad.is_sparse:
                     leaf.grad = torch.zeros_like(leaf)
             if self._model.device.type == "cuda":
                 torch.cuda.empty_cache()
