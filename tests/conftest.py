@@ -42,6 +42,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    # Triton reports frozen objects as leaks.
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     """A test draws the same numbers whichever tests ran before it."""

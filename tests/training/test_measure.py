@@ -1,7 +1,6 @@
 """`measure` on the CPU, and a cost's file."""
 
 import copy
-import gc
 import json
 import pickle
 import random
@@ -13,14 +12,6 @@ import transformers as hf
 from sampled import cost_of
 from torch import nn
 from torch.profiler import profile
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    """`measure` collects garbage, and the libraries that other tests import make that slow."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 class Tagger(nn.Module):
