@@ -74,6 +74,8 @@ pub struct Machine {
     memo: Vec<Value>,
     /// Containers that the memo has handed out. Python adds to one of those only if it holds itself.
     shared: HashSet<(bool, usize)>,
+    /// The highest index among them. What is being filled is nearly always newer, which spares a look-up.
+    newest_shared: usize,
 }
 
 fn identity(container: Value) -> (bool, usize) {
@@ -83,7 +85,7 @@ fn identity(container: Value) -> (bool, usize) {
 impl Machine {
     pub fn new() -> Self {
         let (stack, marks, memo, shared) = Default::default();
-        Self { heap: Heap::new(), result: None, stack, marks, memo, shared }
+        Self { heap: Heap::new(), result: None, stack, marks, memo, shared, newest_shared: 0 }
     }
 
     pub fn bytes(&self) -> usize {
@@ -208,6 +210,7 @@ impl Machine {
     fn share(&mut self, index: usize) -> Result<(), Flaw> {
         let value = *self.memo.get(index).ok_or(Flaw::Malformed)?;
         self.shared.insert(identity(value));
+        self.newest_shared = self.newest_shared.max(value.index());
         self.stack.push(value);
         Ok(())
     }
@@ -245,7 +248,8 @@ impl Machine {
     ) -> Result<(), Flaw> {
         let (below, items) = self.stack.split_at_mut(start);
         let container = below.last_mut().ok_or(Flaw::Malformed)?;
-        if container.can_grow() && !self.shared.is_empty() && self.shared.contains(&identity(*container)) {
+        let may_be_shared = container.can_grow() && container.index() <= self.newest_shared;
+        if may_be_shared && self.shared.contains(&identity(*container)) {
             return Err(Flaw::RefersToItself);
         }
         let was_empty = container.is(Tag::EmptyList) || container.is(Tag::EmptyDict);
