@@ -101,7 +101,7 @@ def test_an_unseeded_evaluation_batch_is_replayed(run, script):
         with torch.no_grad():
             model.eval()(torch.ones(1, 1024).cuda().expand(rows, -1))
     """)
-    report = run_warm(path).report
+    report = run(path).report
     assert (report["oom"]["step"], report["oom"]["phase"]) == (3, "evaluation")
     assert report["needed_bytes"] / report["oom"]["requested_bytes"] in (
         pytest.approx(n, rel=0.002) for n in (1, 2)
