@@ -1,0 +1,205 @@
+"""Ways to run out of memory on a T4: `blunders.py NAME [mended]`. `# here` marks the line to blame."""
+
+import collections
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def stack(width, depth):
+    layers = [nn.Sequential(nn.Linear(width, width, device="cuda"), nn.ReLU()) for _ in range(depth)]
+    return nn.Sequential(*layers)
+
+
+def noise(*shape, **options):
+    return torch.empty(*shape, device="cuda", **options)
+
+
+def loader(batches, rows=4):
+    return DataLoader(TensorDataset(torch.zeros(batches * rows, 1)), rows)
+
+
+def step(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def running_metric(mended):
+    model, head = stack(512, 2), stack(512, 2)
+    optimizer, total = torch.optim.SGD(model.parameters()), 0
+    for (batch,) in loader(3000):
+        hidden = model(batch.cuda().expand(-1, 512).repeat(1024, 1))
+        accuracy = head(hidden.detach()).mean()  # here
+        total += accuracy.item() if mended else accuracy
+        step(optimizer, hidden.mean())
+
+
+def hidden_state(mended):
+    cell = nn.GRUCell(1024, 1024, device="cuda")
+    optimizer, state = torch.optim.SGD(cell.parameters()), torch.zeros(4096, 1024, device="cuda")
+    for _ in range(400):
+        state = cell(noise(4096, 1024), state.detach() if mended else state)  # here
+        state.mean().backward(retain_graph=not mended)
+        optimizer.zero_grad()
+
+
+def validation_losses(mended):
+    model = stack(1024, 3)
+    optimizer, losses = torch.optim.SGD(model.parameters()), []
+    for _ in loader(10):
+        step(optimizer, model(noise(64, 1024)).mean())
+    model.eval()
+    for _ in loader(900):
+        loss = model(noise(4096, 1024)).mean()
+        losses.append(loss.item() if mended else loss)
+
+
+def outputs_on_an_object(mended):
+    class Meter:
+        def __init__(self):
+            self.outputs = {}
+
+    model, meter = stack(1024, 1), Meter()
+    optimizer = torch.optim.SGD(model.parameters())
+    for index, _ in enumerate(loader(20_000)):
+        output = model(noise(256, 1024))
+        step(optimizer, output.mean())
+        meter.outputs[index] = output.detach().sum().item() if mended else output.detach()
+
+
+def concatenation(mended):
+    model = stack(1024, 1).eval()
+    embeddings = noise(0, 1024)
+    with torch.no_grad():
+        for _ in loader(300):
+            new = model(noise(8192, 1024))
+            embeddings = new if mended else torch.cat([embeddings, new])  # here
+
+
+def a_copy_each_epoch(mended):
+    model, best = stack(8192, 4), []
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(40):
+        for _ in loader(30):
+            step(optimizer, model(noise(8, 8192)).mean())
+        best.append({name: weight.clone() for name, weight in model.state_dict().items()})  # here
+        del best[: -1 if mended else 0]
+
+
+def queue(mended):
+    model = stack(1024, 1)
+    optimizer, bank = torch.optim.SGD(model.parameters()), collections.deque(maxlen=600 if mended else None)
+    for _ in loader(5000):
+        keys = model(noise(2048, 1024))
+        step(optimizer, keys.mean())
+        bank.append(keys.detach())
+
+
+def closure_cycle(mended):
+    def train_on(batch):
+        def again():
+            return batch, again
+
+        step(optimizer, model(batch[:8]).mean())
+        again.__closure__[0].cell_contents = None if mended else again
+
+    model = stack(1024, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(100):
+        train_on(noise(1 << 19, 1024))
+
+
+def inference_with_gradients(mended):
+    model = stack(2048, 30).eval().requires_grad_(not mended)
+    for _ in range(3):
+        model(noise(1 << 16, 2048)).argmax(1)  # here
+
+
+def teacher(mended):
+    student, teacher = stack(2048, 2), stack(2048, 30).eval()
+    optimizer = torch.optim.SGD(student.parameters())
+    for _ in range(3):
+        batch = noise(1 << 16, 2048)
+        with torch.set_grad_enabled(not mended):
+            target = teacher(batch).detach()  # here
+        step(optimizer, F.mse_loss(student(batch), target))
+
+
+def own_attention(mended):
+    project = nn.Linear(512, 512, device="cuda")
+    optimizer = torch.optim.SGD(project.parameters())
+    for _ in range(3):
+        x = noise(4, 4096, 512)
+        for _ in range(8):
+            q = project(x).view(4, 4096, 8, 64).transpose(1, 2)
+            x = F.scaled_dot_product_attention(q, q, q) if mended else (q @ q.mT).softmax(-1) @ q  # here
+            x = x.transpose(1, 2).flatten(2)
+        step(optimizer, x.mean())
+
+
+def language_head(mended):
+    model = nn.Sequential(nn.Embedding(64_000, 256), nn.Linear(256, 64_000)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        tokens = torch.ones(4 if mended else 24, 1024, dtype=torch.long).cuda()
+        step(optimizer, F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()))  # here
+
+
+def column_against_row(mended):
+    model = nn.Linear(16, 1, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        targets = noise(100_000, 1) if mended else noise(100_000)
+        step(optimizer, (model(noise(100_000, 16)) - targets).square().mean())  # here
+
+
+def big_batch(mended):
+    model = stack(1024, 24)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for (batch,) in loader(8, 16 if mended else 64):
+        step(optimizer, model(batch.cuda()[:, None].expand(-1, 4096, 1024) + 1).mean())  # here
+
+
+def big_model(mended):
+    with torch.device("cuda"):
+        dtype = torch.bfloat16 if mended else torch.float32
+        model = nn.Sequential(*(nn.Linear(8192, 8192, dtype=dtype) for _ in range(36)))  # here
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        step(optimizer, model(noise(8, 8192, dtype=dtype)).mean())
+
+
+def rmsprop(mended):
+    model = stack(8192, 16)
+    optimizer = torch.optim.RMSprop(model.parameters(), foreach=False if mended else None)
+    for _ in range(3):
+        step(optimizer, model(noise(8, 8192)).mean())
+
+
+def momenta(mended):
+    model = stack(8192, 15)
+    optimizer = (
+        torch.optim.SGD(model.parameters()) if mended else torch.optim.AdamW(model.parameters(), fused=True)
+    )
+    for _ in range(3):
+        step(optimizer, model(noise(8, 8192)).mean())
+
+
+def fraction(mended):
+    torch.cuda.set_per_process_memory_fraction(1.0 if mended else 0.25)
+    big_batch(mended=True)
+
+
+def holes(mended):
+    blocks = [noise(1 << 30, dtype=torch.uint8) for _ in range(0 if mended else 14)]
+    del blocks
+    kept = [noise(600 << 20, dtype=torch.uint8) for _ in range(14)]
+    model = stack(1024, 1)
+    step(torch.optim.SGD(model.parameters()), model(noise(1 << 18, 1024)).mean() + len(kept))
+
+
+globals()[sys.argv[1]](mended="mended" in sys.argv)

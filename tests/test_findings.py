@@ -1,0 +1,58 @@
+"""The first finding for each script in scripts/blunders.py, and silence once it is mended."""
+
+import re
+
+import pytest
+from conftest import TESTS
+
+BLUNDERS = TESTS / "scripts" / "blunders.py"
+
+# The cause, words of its message, and the failing step where arithmetic gives it.
+CASES = {
+    "running_metric": ("kept-graph", "`total`", 14_970 // 24),
+    "hidden_state": ("kept-graph", "`state`", None),
+    "validation_losses": ("kept-graph", "`losses`", 11),
+    "outputs_on_an_object": ("kept-tensors", "`meter.outputs`", 14_950),
+    "concatenation": ("kept-tensors", "`embeddings`", None),
+    "a_copy_each_epoch": ("kept-tensors", "`best`", 13 * 30),
+    "queue": ("kept-tensors", "`bank`", 14_950 // 8),
+    "closure_cycle": ("reference-cycle", "garbage collector", None),
+    "inference_with_gradients": ("needless-grad", "gradients on", 1),
+    "teacher": ("needless-grad", "gradients on", 1),
+    "own_attention": ("attention", "4 x 8 x 4,096 x 4,096", 1),
+    "language_head": ("logits", "64,000", 1),
+    "column_against_row": ("huge-allocation", "100,000 x 100,000", 1),
+    "big_batch": ("activations", "kept for backward", 1),
+    "big_model": ("weights", "9.00 GiB", 1),
+    "rmsprop": ("optimizer-temporaries", "4.00 GiB", 1),
+    "momenta": ("optimizer-state", "2.0 times", 1),
+    "fraction": ("memory-limit", "set_per_process_memory_fraction", 1),
+    "holes": ("fragmentation", "gaps between live blocks", 1),
+}
+
+
+def marked_line(name):
+    body = re.search(rf"^def {name}\(.*?\n\n\n", BLUNDERS.read_text(), re.MULTILINE | re.DOTALL)
+    before, mark, _ = body[0].partition("# here")
+    return (body.string[: body.start()] + before).count("\n") + 1 if mark else None
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_cause_comes_first(run_warm, name):
+    cause, words, step = CASES[name]
+    report = run_warm(BLUNDERS, name).report
+    first = report["findings"][0]
+    assert (report["verdict"], first["cause"], first["tried"]) == ("oom", cause, False)
+    assert words in first["message"] + first["advice"]
+    assert first["file"] == str(BLUNDERS)
+    if step:
+        assert report["oom"]["step"] == pytest.approx(step, rel=0.03)
+    if line := marked_line(name):
+        # A model's layers are blamed on the line that calls it.
+        assert first["line"] == line
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_mended_script_gets_no_alarm(run_warm, name):
+    report = run_warm(BLUNDERS, name, "mended").report
+    assert (report["verdict"], report["findings"]) == ("fits", [])
