@@ -92,8 +92,8 @@ def a_copy_each_epoch(mended):
 
 def queue(mended):
     model = stack(1024, 1)
-    optimizer, bank = torch.optim.SGD(model.parameters()), collections.deque(maxlen=600 if mended else None)
-    for _ in loader(5000):
+    optimizer, bank = torch.optim.SGD(model.parameters()), collections.deque(maxlen=300 if mended else None)
+    for _ in loader(2500):
         keys = model(noise(2048, 1024))
         step(optimizer, keys.mean())
         bank.append(keys.detach())

@@ -1,5 +1,7 @@
 //! Memory that has outlived its use, and the variables that hold it.
 
+use std::cmp::Reverse;
+
 use dryfit_trace::{Category, Phase};
 
 use super::case::{Case, Subject, about, bytes_of, rows_of, tensor_bytes};
@@ -65,8 +67,10 @@ impl<'a> Hoard<'a> {
         let own = |variable: &Variable| bytes_of(variable.blocks.iter().filter(|block| is_part(block)));
         let owners = keeping.variables.iter().rev().map(|variable| (variable, own(variable)));
         let owner = owners.filter(|(_, own)| *own > 0).max_by_key(|(_, own)| *own);
-        let with_graphs = keeping.variables.iter().rev().filter(|variable| variable.graph_nodes > 0);
-        let graph_owner = with_graphs.max_by_key(|variable| variable.graph_nodes);
+        // This step's loss leads into a kept graph too, but by a longer way than the variable that keeps it.
+        let biggest = keeping.variables.iter().map(|variable| variable.graph_nodes).max().unwrap_or(0);
+        let with_graphs = keeping.variables.iter().filter(|it| it.graph_nodes > biggest / 4 * 3);
+        let graph_owner = with_graphs.min_by_key(|it| (Reverse(it.tensors), it.graph_nodes));
         let bytes = bytes_of(&blocks);
         let holder = owner.filter(|(_, own)| *own >= bytes / 2).map(|(owner, _)| owner).or(graph_owner);
         let was_collected = |block: &&Holding| witness.keeping.collected.contains_key(&block.site);

@@ -5,7 +5,7 @@ It goes by the blocks' ages, because the total in use also moves with each batch
 
 import bisect
 import itertools
-from collections import deque
+from collections import Counter, deque
 
 import torch
 
@@ -25,6 +25,8 @@ _RISES = 4
 _HORIZON = 1_000_000
 _TURNS_OF_A_CENSUS = (8, 64, 256)
 _BALLAST_BLOCK = 64 << 20
+# Blocks of these sizes share 20 MiB segments, and so leave gaps that ballast must leave too.
+_SIZES_WITH_GAPS = range((1 << 20) + 1, 10 << 20)
 
 
 def busiest_card() -> int:
@@ -53,6 +55,7 @@ class Growth:
         self._ballast: dict[int, torch.Tensor] = {}
         """By birth."""
         self._carried = 0
+        self._block = _BALLAST_BLOCK
         self._has_queue: bool | None = None
         self._witness: int | None = None
 
@@ -67,10 +70,14 @@ class Growth:
         # The older half, which a bounded queue has let go by now.
         kept = [0] * (turns if turns < 8 else turns // 2)
         witness = None
+        by_size: Counter[int] = Counter()
         for birth, size in virtual_gpu.blocks(device, marks[0], marks[len(kept)]) if kept else ():
             if birth not in self._ballast:
                 kept[bisect.bisect_right(marks, birth) - 1] += size
                 witness = birth
+                by_size[size] += size
+        usual = max(by_size, key=by_size.__getitem__, default=0)
+        self._block = usual if usual in _SIZES_WITH_GAPS else _BALLAST_BLOCK
         is_steady = sum(map(bool, kept)) >= 2
         # One turn may have made something for good, such as an optimizer's state.
         self.rate = (sum(kept) - max(kept)) // (len(kept) - 1) if is_steady else 0
@@ -118,8 +125,8 @@ class Growth:
 
     def carry(self, size: int) -> None:
         self._carried += size
-        for start in range(0, size, _BALLAST_BLOCK):
-            birth, block = virtual_gpu.births(), min(_BALLAST_BLOCK, size - start)
+        for start in range(0, size, self._block):
+            birth, block = virtual_gpu.births(), min(self._block, size - start)
             self._ballast[birth] = torch.empty(block, dtype=torch.uint8, device=busiest_card())
 
     def has_let_go(self) -> bool:
