@@ -80,10 +80,10 @@ def script(project):
 def run(project, tmp_path):
     """`dryfit run` in the project, with its status, output and JSON report."""
 
-    def start(*arguments, gpu="t4", env=None, launcher=()):
+    def start(*arguments, gpu="t4", env=None, launcher=(), verb="run"):
         report = tmp_path / "report.json"
         report.unlink(missing_ok=True)
-        command = [*launcher, *DRYFIT, "run", "--gpu", gpu, "--json", report, *arguments]
+        command = [*launcher, *DRYFIT, verb, "--gpu", gpu, "--json", report, *arguments]
         environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
         done = subprocess.run(
             command, cwd=project, env=environment, capture_output=True, text=True, timeout=400
@@ -121,10 +121,10 @@ def run_warm(run, _warm_server):
     Files are not protected, the hooks start after those imports, and the script is no child of dryfit's.
     """
 
-    def start(*arguments, gpu="t4", imports=()):
+    def start(*arguments, imports=(), **options):
         place = next(place for place, word in enumerate(arguments) if isinstance(word, Path))
         client = [sys.executable, "-IS", TESTS / "warm" / "client.py", _warm_server(*imports)]
-        return run("--unprotected", *arguments[:place], "--", *client, *arguments[place:], gpu=gpu)
+        return run("--unprotected", *arguments[:place], "--", *client, *arguments[place:], **options)
 
     return start
 

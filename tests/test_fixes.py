@@ -1,0 +1,126 @@
+"""`--try-fixes` and `dryfit max`."""
+
+import functools
+
+import pytest
+from conftest import FRAMEWORKS, TESTS
+
+BLUNDERS = TESTS / "scripts" / "blunders.py"
+GIB = 1 << 30
+
+SIZED = """
+    rows = int(sys.argv[1].partition("=")[2])
+    model = nn.Sequential(*(nn.Linear(1024, 1024, device="cuda") for _ in range(8)))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        model(torch.empty(rows, 16_384, 1024, device="cuda")).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.fixture
+def largest(run_warm):
+    return functools.partial(run_warm, verb="max")
+
+
+def outcomes(report):
+    return [(fix["change"], fix["fits"], fix["changes_results"]) for fix in report["fixes"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("rmsprop", "RMSprop with foreach=False"),
+        ("closure_cycle", "a garbage collection in each step"),
+        ("inference_with_gradients", "no gradients in evaluation"),
+    ],
+)
+def test_a_findings_own_advice_is_tried(run_warm, name, change):
+    result = run_warm("--try-fixes", BLUNDERS, name)
+    assert (result.status, outcomes(result.report)[0]) == (3, (change, True, False))
+    assert result.report["findings"][0]["tried"]
+    assert result.report["fixes"][0]["how"] in " ".join(result.out.split())
+
+
+def test_expandable_segments_join_the_users_own_settings(run):
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
+    report = run("--unprotected", "--try-fixes", BLUNDERS, "holes", env=settings).report
+    assert outcomes(report)[0] == ("expandable segments", True, False)
+
+
+def test_fixes_that_keep_results_come_first(run_warm):
+    report = run_warm("--try-fixes", BLUNDERS, "big_batch").report
+    assert outcomes(report) == [
+        ("dryfit.chunk on Sequential", True, False),
+        ("checkpointing of 24 x Sequential", False, False),
+        ("batches of 32 in place of 64", True, True),
+    ]
+    assert report["fixes"][2]["peak_allocated_bytes"] == pytest.approx(report["needed_bytes"] / 2, rel=0.03)
+    assert report["smallest_gpu"] in ("v100-32gb", "rtx5090")
+
+
+def test_a_transformers_model_is_checkpointed_by_its_own_switch(run_warm, script):
+    path = script("""
+        from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
+        config = BertConfig(vocab_size=64, hidden_size=64, num_attention_heads=1, num_hidden_layers=4,
+                            intermediate_size=1 << 15)
+        rows = [{"input_ids": [1] * 512, "labels": [1] * 512}] * 64
+        arguments = TrainingArguments("out", per_device_train_batch_size=32, save_strategy="no", max_steps=2)
+        Trainer(BertForMaskedLM(config), arguments, train_dataset=rows).train()
+    """)
+    assert outcomes(run_warm("--try-fixes", path, imports=FRAMEWORKS).report) == [
+        ("checkpointing of BertForMaskedLM's layers", True, False),
+        ("batches of 16 in place of 32", True, True),
+    ]
+
+
+def test_a_leak_is_not_put_off_with_a_smaller_batch(run_warm):
+    report = run_warm("--try-fixes", BLUNDERS, "hidden_state").report
+    assert (report["fixes"], report.get("smallest_gpu"), report["findings"][0]["tried"]) == ([], None, False)
+    assert "No fix was tried" in report["caveats"][-1]
+
+
+def test_the_largest_value_fits_and_the_next_does_not(largest, script):
+    result = largest(script(SIZED), "--rows={}")
+    answer = result.report
+    assert (result.status, answer["schema"], answer["kind"]) == (0, 1, "max")
+    # Nine activations and a gradient of 64 MiB a row are alive at once, in 14.62 GiB.
+    assert answer["largest"] == pytest.approx(14.5 * 16 / 10, abs=2.5)
+    verdicts = {tried["value"]: tried["verdict"] for tried in answer["rehearsals"]}
+    assert (verdicts[answer["largest"]], verdicts[answer["largest"] + 1]) == ("fits", "oom")
+    assert len(verdicts) <= 5
+    assert 13.9 * GIB < answer["report"]["peak_allocated_bytes"] < 14.62 * GIB
+    assert f"{answer['largest']} is the largest value that fits on t4" in result.out
+
+
+def test_values_stay_in_their_range(largest, script):
+    answer = largest("--multiple-of", "4", "--at-most", "14", script(SIZED), "--rows={}").report
+    assert (answer["largest"], [tried["value"] for tried in answer["rehearsals"]]) == (12, [8, 12])
+
+
+def test_when_nothing_fits_the_report_says_why(largest, script):
+    result = largest("--at-least", "40", script(SIZED), "--rows={}")
+    assert (result.status, result.report["largest"]) == (3, None)
+    assert result.report["report"]["findings"][0]["cause"] == "activations"
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [("train(2)", "stopped rising"), ("train(2); assert sys.argv[1] == '2'", "no verdict")]
+)
+def test_no_edge_is_claimed_that_was_not_seen(largest, script, code, words):
+    result = largest(script(code), "{}")
+    assert (result.status, result.report["largest"]) == (4, None)
+    assert words in result.report["reason"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["true"], "Put {} in the command"),
+        (["--at-least", "9", "--at-most", "3", "true", "{}"], "no value to try"),
+        (["--multiple-of", "0", "true", "{}"], "--multiple-of must be a whole number"),
+    ],
+)
+def test_wrong_usage(run, arguments, words):
+    result = run(*arguments, verb="max")
+    assert (result.status, words in result.err) == (2, True)
