@@ -38,8 +38,8 @@ pub fn find(case: &Case) -> Option<Finding> {
         (
             "The activations of a pass, most of them kept for backward,",
             "dryfit.chunk runs any batch in pieces, for any loss and with the whole batch's gradient; for a loss \
-             that is a mean over rows, dryfit.backward does so without recomputing. A smaller batch changes the \
-             experiment, and `dryfit max` finds the largest that fits.",
+             that is a mean over rows, dryfit.backward does so without recomputing, as do the drop-ins for \
+             Trainer and Lightning. A smaller batch changes the experiment, and `dryfit max` finds the largest that fits.",
             Some("dryfit.chunk(model)".into()),
         )
     };

@@ -76,6 +76,12 @@ fn of_failure(case: &Case, failure: &Failure) -> Vec<Finding> {
     let decisive = findings.len();
     if !findings.iter().any(|finding| would_fit_without(case, finding)) {
         findings.extend(general(case));
+    } else if let Some(scores) =
+        findings.iter().find(|it| matches!(it.cause, Cause::Logits | Cause::Attention))
+    {
+        // Without them it would only just fit, and not at a bigger batch.
+        let with_much_more = scores.bytes.map(|bytes| bytes + case.total / 4);
+        findings.extend(activations::find(case).filter(|all| all.bytes >= with_much_more));
     }
     // Any full card has some gaps.
     let place = if gap_percent >= 8 { decisive } else { findings.len() };

@@ -50,9 +50,9 @@ impl Trials<'_> {
         for remedy in choice::remedies(report) {
             let Some((fix, _)) = self.fix(&[remedy])? else { continue };
             match fix.fits {
-                // It refuses a model that returns its loss, or whose rows depend on each other.
-                None if remedy == Remedy::Chunk => continue,
-                Some(false) if !fix.changes_results && remedy != Remedy::Chunk => too_weak.push(remedy),
+                // It can't split a model that returns its loss, or whose rows depend on each other.
+                None | Some(false) if remedy == Remedy::Chunk => continue,
+                Some(false) if !fix.changes_results => too_weak.push(remedy),
                 _ => {}
             }
             mark_as_tried(report, remedy, &fix);
