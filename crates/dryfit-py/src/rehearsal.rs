@@ -25,6 +25,7 @@ pub struct Places {
 pub struct Options {
     gpu: String,
     gpus: usize,
+    world_size: Option<u64>,
     memory: Option<String>,
     steps: Option<u64>,
     all: bool,
@@ -36,9 +37,10 @@ pub struct Options {
 
 impl Options {
     fn request(self, command: Vec<OsString>) -> Request {
-        let Self { gpu, gpus, memory, steps, all, time_limit, strict, unprotected, try_fixes } = self;
+        let Self { gpu, gpus, world_size, memory, steps, all, time_limit, strict, unprotected, try_fixes } =
+            self;
         let length = if all { Length::All } else { steps.map_or(Length::Default, Length::Steps) };
-        Request { command, gpu, gpus, memory, length, time_limit, strict, unprotected, try_fixes }
+        Request { command, gpu, gpus, world_size, memory, length, time_limit, strict, unprotected, try_fixes }
     }
 }
 

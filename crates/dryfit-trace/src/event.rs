@@ -31,6 +31,11 @@ pub enum Event {
     Restored {
         device: u8,
     },
+    /// This process now holds this much of the card outside PyTorch's allocator.
+    Overhead {
+        device: u8,
+        bytes: u64,
+    },
     /// Other processes hold this much of the card.
     Shared {
         device: u8,
@@ -149,6 +154,17 @@ pub struct Site {
 }
 
 impl Site {
+    /// The hooks name this like a module, as they do FSDP's blocks.
+    pub fn is_bucket(&self) -> bool {
+        self.module.as_deref() == Some("DDP's buckets")
+    }
+
+    /// What its blocks hold in any phase.
+    pub fn holds(&self) -> Option<Category> {
+        let is_gathered = self.module.as_deref() == Some("FSDP's gathered weights");
+        self.is_bucket().then_some(Category::Gradients).or(is_gathered.then_some(Category::Parameters))
+    }
+
     /// Whether the operator is one of these, in or out of place, and with or without its namespace.
     pub fn runs(&self, operators: &[&str]) -> bool {
         let name = self.operator.as_deref().unwrap_or_default();

@@ -23,6 +23,8 @@ pub struct Machine {
     pub overhead_bytes: u64,
     pub capability: (i32, i32),
     pub multiprocessors: i32,
+    /// If set, one rank stands for this many.
+    pub world_size: Option<u64>,
     /// A process that has run out of memory this many times is refused nothing more. That replays
     /// a run up to its fatal failure and then shows what the failing step needs.
     pub unlimited_after_failures: Option<u32>,

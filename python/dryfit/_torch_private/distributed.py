@@ -1,11 +1,15 @@
-"""The halves of DDP's forward, and the store that ranks share."""
+"""The insides of DDP and FSDP2, and how ranks find each other."""
 
-from collections.abc import Callable
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+FSDP_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 
 def forward_alone(ddp: DistributedDataParallel) -> Callable[..., Any]:
@@ -32,3 +36,48 @@ def is_inside_ddp() -> bool:
 
 def shared_store() -> Any:
     return dist.distributed_c10d._get_default_store()
+
+
+def bucket_makers() -> list[tuple[type, str]]:
+    return [(dist.Reducer, "__init__"), (dist.Reducer, "_rebuild_buckets")]
+
+
+def gatherers(fsdp_groups: Any) -> list[tuple[type, str]]:
+    return [(fsdp_groups.FSDPParamGroup, name) for name in ("unshard", "wait_for_unshard")]
+
+
+def after_joining(action: Callable[[], None]) -> None:
+    c10d: Any = dist.distributed_c10d
+    set_default = c10d._update_default_pg
+
+    @functools.wraps(set_default)
+    def set_and_tell(group: Any) -> None:
+        set_default(group)
+        if group is not None:
+            action()
+
+    c10d._update_default_pg = set_and_tell
+
+
+def take_over_rendezvous(meet: Callable[[int, int], Iterator[tuple[Any, int, int]]]) -> None:
+    """`meet` gets the rank and world size that the script asks for, or -1."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    rendezvous._rendezvous_helper = lambda url, rank, size, **_: meet(rank, -1 if size is None else size)
+
+
+def without_splitting() -> None:
+    """A group that is split from another doesn't tell NCCL its size."""
+    c10d: Any = dist.distributed_c10d
+    c10d._get_split_source = lambda *_: None
+
+
+def before_gloo(action: Callable[[], None]) -> None:
+    gloo: Any = dist.ProcessGroupGloo
+    create = gloo.__init__
+
+    def tell_and_create(self: Any, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
+        if size > 1:
+            action()
+        create(self, store, rank, size, *args, **kwargs)
+
+    gloo.__init__ = tell_and_create

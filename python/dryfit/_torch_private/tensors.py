@@ -37,3 +37,9 @@ def unobserved() -> Iterator[None]:
     """Keeps our own CPU work from autograd, autocast and the script's modes and transforms."""
     with torch._C._ExcludeDispatchKeyGuard(_OBSERVERS), torch._C._AutoDispatchBelowAutograd():
         yield
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[object]:
+    """What a wrapper subclass, such as DTensor, is made of."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []

@@ -22,6 +22,7 @@ _MAX_COUNT = 10**12
 class Options(NamedTuple):
     gpu: str
     gpus: int
+    world_size: int | None
     memory: str | int | None
     steps: int | None
     all: bool
@@ -46,6 +47,7 @@ def rehearse(
     *,
     gpu: str,
     gpus: int = 1,
+    world_size: int | None = None,
     memory: str | int | None = None,
     steps: int | None = None,
     all: bool = False,
@@ -70,7 +72,7 @@ def rehearse(
     words = [command] if isinstance(command, (str, os.PathLike)) else command
     outcome = run(
         [os.fsdecode(word) if isinstance(word, (bytes, os.PathLike)) else str(word) for word in words],
-        Options(gpu, gpus, memory, steps, all, time_limit, strict, unprotected, try_fixes),
+        Options(gpu, gpus, world_size, memory, steps, all, time_limit, strict, unprotected, try_fixes),
         Progress(),
     )
     if outcome.interruption:
@@ -116,6 +118,7 @@ def _checked(options: Options) -> dict[str, object]:
             f"A rehearsal needs Linux, and this is {sys.platform}. Run it in WSL 2, a container or a virtual "
             "machine; none needs a GPU."
         )
+    _check_count("The world size", options.world_size)
     _check_count("The number of steps", options.steps)
     _check_count("The number of GPUs", options.gpus or 0)
     if options.steps is not None and options.all:

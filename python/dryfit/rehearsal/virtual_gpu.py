@@ -38,6 +38,7 @@ set_level = _function("set_level")
 first_gap = _function("first_gap", _size, _size, Gap)
 claim = _function("claim", _size, _size, _size)
 zero = _function("zero", _size, _size)
+least = _function("least", _size, _size, ctypes.c_uint64, returns=ctypes.c_uint64)
 collecting = _function("collecting", returns=ctypes.c_uint64)
 births = _function("births", returns=ctypes.c_uint64)
 """How many blocks PyTorch's allocator has handed out."""

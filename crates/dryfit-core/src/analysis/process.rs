@@ -21,6 +21,8 @@ pub struct Crash {
 #[derive(Default)]
 pub struct Process {
     pub devices: BTreeMap<u8, Device>,
+    /// The most that it held outside PyTorch's allocator, on each card that it touched.
+    pub overheads: BTreeMap<u8, u64>,
     pub sites: Vec<Site>,
     pub notes: Vec<(Note, Option<u32>)>,
     /// Absent if the hooks never saw CUDA start.
@@ -114,6 +116,10 @@ impl Process {
             Event::Released { device, address } => self.device(device).segments.release(address),
             Event::Restored { .. } => {}
             Event::Shared { device, bytes } => self.device(device).shared = bytes,
+            Event::Overhead { device, bytes } => {
+                let most = self.overheads.entry(device).or_default();
+                *most = bytes.max(*most);
+            }
             Event::Site(site) => self.sites.push(site),
             Event::Attributed { thread, site } => self.attribute(thread, site),
             Event::Labelled { category, addresses } => {
@@ -247,6 +253,7 @@ impl Process {
             Phase::Backward | Phase::Optimizer => Category::Temporaries,
             Phase::Setup | Phase::Other => Category::Other,
         };
+        let category = self.site(Some(site)).and_then(Site::holds).unwrap_or(category);
         if let Some(pending) = self.pending.remove(&thread) {
             let _ = pending.set(Origin { site, category });
         }

@@ -3,6 +3,7 @@
 mod activations;
 mod attention;
 mod case;
+mod ddp_buckets;
 mod fragmentation;
 mod hoard;
 mod huge_allocation;
@@ -20,6 +21,7 @@ mod padding;
 mod ranking;
 mod reference_cycle;
 mod weights;
+pub(crate) mod wrong_device;
 
 use serde::{Deserialize, Serialize};
 

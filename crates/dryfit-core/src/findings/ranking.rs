@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use super::case::{Case, Subject};
 use super::hoard::Hoard;
 use super::{
-    Cause, Finding, activations, attention, fragmentation, huge_allocation, kept_graph, kept_tensors, logits,
-    memory_limit, needless_grad, optimizer_state, optimizer_temporaries, other_process, padding,
-    reference_cycle, weights,
+    Cause, Finding, activations, attention, ddp_buckets, fragmentation, huge_allocation, kept_graph,
+    kept_tensors, logits, memory_limit, needless_grad, optimizer_state, optimizer_temporaries, other_process,
+    padding, reference_cycle, weights,
 };
 use crate::analysis::Failure;
 
@@ -18,7 +18,7 @@ const NOTABLE: u64 = 10;
 type Rule = fn(&Case) -> Option<Finding>;
 
 /// Causes with a remedy of their own. Of two that explain the same blocks, the more telling is earlier.
-const PARTICULAR: [Rule; 8] = [
+const PARTICULAR: [Rule; 9] = [
     needless_grad::find,
     padding::find,
     logits::find,
@@ -26,6 +26,7 @@ const PARTICULAR: [Rule; 8] = [
     huge_allocation::find,
     |case| of_hoard(case, &Hoard::left_over(case)?),
     optimizer_temporaries::find,
+    ddp_buckets::find,
     kept_graph::of_many_calls,
 ];
 
@@ -85,7 +86,7 @@ fn of_failure(case: &Case, failure: &Failure) -> Vec<Finding> {
     }
     // Any full card has some gaps.
     let place = if gap_percent >= 8 { decisive } else { findings.len() };
-    findings.splice(place..place, gaps);
+    findings.splice(place..place, gaps.filter(|_| gap_percent >= 2 || place == 0));
     let place = if has_room { 0 } else { findings.len().min(1) };
     findings.splice(place..place, outside);
     findings.into_iter().chain(lesser).chain(padding::of_uneven_rows(case)).collect()

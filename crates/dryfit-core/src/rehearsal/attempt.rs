@@ -9,6 +9,8 @@ use crate::report::{Gpu, Report};
 use crate::verdict::{self, End, Judgement, Observation};
 use crate::{Error, cards, size};
 
+const MAX_WORLD_SIZE: u64 = 1 << 16;
+
 pub struct Attempt<'a> {
     pub gpu: Gpu,
     run: Run<'a>,
@@ -125,6 +127,11 @@ fn virtual_machine(request: &Request) -> Result<(Gpu, Machine), Error> {
     if !(1..=MAX_DEVICES).contains(&count) {
         return Err(Error::Usage(format!("The number of GPUs must be from 1 to {MAX_DEVICES}.")));
     }
+    if request.world_size.is_some_and(|size| size > MAX_WORLD_SIZE || !size.is_multiple_of(count as u64)) {
+        return Err(Error::Usage(format!(
+            "The world size must be at most {MAX_WORLD_SIZE}, and a multiple of the GPUs on each machine, {count}."
+        )));
+    }
     let machine = Machine {
         product: card.product.clone(),
         count,
@@ -132,6 +139,7 @@ fn virtual_machine(request: &Request) -> Result<(Gpu, Machine), Error> {
         overhead_bytes,
         capability: card.capability,
         multiprocessors: card.multiprocessors,
+        world_size: request.world_size,
         unlimited_after_failures: None,
     };
     Ok((Gpu { name: card.name.clone(), count, capacity_bytes, overhead_bytes }, machine))

@@ -30,6 +30,16 @@ const FIXED: &[(&str, &str)] = &[
     ("MLFLOW_DISABLE_TELEMETRY", "true"),
 ];
 
+/// What torchrun would set. Nothing listens at that address.
+const FIRST_RANK: &[(&str, &str)] = &[
+    ("RANK", "0"),
+    ("LOCAL_RANK", "0"),
+    ("GROUP_RANK", "0"),
+    ("MASTER_ADDR", "127.0.0.1"),
+    ("MASTER_PORT", "29500"),
+    ("TORCHELASTIC_RUN_ID", "dryfit"),
+];
+
 /// These describe the real machine's cards, or name a remote tracker.
 const REMOVED: &[&str] = &[
     "CUDA_VISIBLE_DEVICES",
@@ -69,6 +79,14 @@ pub fn of(run: &Run, folder: &RunFolder) -> Vec<(OsString, OsString)> {
     variables.entry("PYTHONHASHSEED".into()).or_insert_with(|| run.seed.to_string().into());
     if run.plan.remedies.contains(&Remedy::ExpandableSegments) {
         expand_segments(&mut variables);
+    }
+    variables.remove(OsStr::new("DRYFIT_WORLD_SIZE"));
+    if let Some(size) = run.machine.world_size {
+        variables.extend(FIRST_RANK.iter().map(|(name, value)| (name.into(), value.into())));
+        variables.insert("LOCAL_WORLD_SIZE".into(), run.machine.count.to_string().into());
+        // The last keeps NCCL's set-up from waiting for a second root.
+        let sized = ["WORLD_SIZE", "DRYFIT_WORLD_SIZE", "TORCH_NCCL_RANKS_PER_ROOT"];
+        variables.extend(sized.map(|name| (name.into(), size.to_string().into())));
     }
     let ours_first = [
         ("LD_PRELOAD", folder.preload()),

@@ -30,6 +30,8 @@ pub struct Request {
     pub command: Vec<OsString>,
     pub gpu: String,
     pub gpus: usize,
+    /// Rehearse rank 0 of this many, in one process.
+    pub world_size: Option<u64>,
     pub memory: Option<String>,
     pub length: Length,
     /// Look-ahead's time limit, in seconds.

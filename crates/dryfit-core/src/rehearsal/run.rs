@@ -74,7 +74,12 @@ impl Run<'_> {
                 return Err(Error::Fault("the supervisor ended without saying how the command did".into()));
             }
         };
-        Ok(Observation { processes, end, has_looked_ahead: self.plan.reads_on })
+        Ok(Observation {
+            processes,
+            end,
+            has_looked_ahead: self.plan.reads_on,
+            world_size: self.machine.world_size,
+        })
     }
 
     fn write_orders(&self, folder: &RunFolder, caches: &Caches) -> io::Result<()> {

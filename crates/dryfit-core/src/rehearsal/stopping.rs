@@ -3,6 +3,7 @@
 //! A process counts its own steps, since only it can stop on the exact one. The rules here cover
 //! the rest: other ranks, scripts that never step, and scripts that wander off after the last step.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use dryfit_trace::{Note, Plan};
@@ -16,6 +17,8 @@ const DEFAULT_STEPS: u64 = 5;
 
 /// How long other ranks, or whatever follows the last step, may take.
 const GRACE: Duration = Duration::from_secs(20);
+/// How long a launcher gets to report a rank's failure.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 /// Under look-ahead, how long a script with a DataLoader may go without a batch.
 const LOADER_GRACE: Duration = Duration::from_secs(120);
 /// How long the GPU may be used without a step: when it only runs forward, ...
@@ -55,6 +58,7 @@ pub struct Stopper {
     allocations: u64,
     backward_passes_at_step: u64,
     last_look: Duration,
+    first_fall: Option<Duration>,
     since_step: Duration,
     /// Of that, the time in which the GPU was being used. Downloads and preprocessing don't count.
     busy_since_step: Duration,
@@ -95,6 +99,16 @@ impl Stopper {
         if notes.any(|(note, _)| matches!(note, Note::Setup(_) | Note::Fault(_) | Note::Derailed(_))) {
             return Some(End::Enough);
         }
+        // The other ranks would wait for it, and a launcher might start them all again.
+        let ranks = processes.iter().filter_map(|process| process.rank).collect::<HashSet<_>>().len();
+        let is_fallen =
+            |process: &Process| process.rank.is_some() && process.crash.is_some() && process.exited;
+        if ranks > 1
+            && processes.iter().any(is_fallen)
+            && now > *self.first_fall.get_or_insert(now) + LAST_WORDS
+        {
+            return Some(End::Enough);
+        }
         let wanted = self.length.steps()?;
         if processes.iter().any(|process| process.failures.are_hopeless()) {
             return Some(End::Enough);
@@ -110,7 +124,8 @@ impl Stopper {
         };
         let all_done =
             running().any(is_done) && running().all(|process| is_done(process) || !process.has_optimizer);
-        let grace = if self.reads_on && self.batches > 0 { LOADER_GRACE } else { GRACE };
+        let grace =
+            if self.reads_on && self.batches > 0 && !running().any(is_done) { LOADER_GRACE } else { GRACE };
         if all_done || (running().any(|process| process.steps >= wanted) && self.since_step > grace) {
             return Some(End::Enough);
         }

@@ -62,6 +62,17 @@ pub fn of(seen: &Observation, judgement: &Judgement, report: &Report) -> Vec<Str
     caveats
 }
 
+pub fn cluster(world_size: u64, has_communicated: bool) -> String {
+    let size = grouped(world_size);
+    if !has_communicated {
+        return format!("The script never used NCCL, so it ran alone and not as one of {size} ranks.");
+    }
+    format!(
+        "Only rank 0 of {size} ran. The others are taken to hold, send and need what it does, so their share of \
+         the data, and any part of the model that only they have, were not seen."
+    )
+}
+
 fn located(process: &Process, site: Option<u32>) -> Option<String> {
     let site = process.site(site)?;
     Some(place(site.file.as_ref()?, site.line?))

@@ -11,7 +11,7 @@ mod tests;
 use dryfit_trace::Note;
 
 use crate::analysis::{Device, Failure, Focus, Process};
-use crate::findings::{self, Cause, Subject, idle_gpus, long_sample};
+use crate::findings::{self, Cause, Subject, idle_gpus, long_sample, wrong_device};
 use crate::report::{self, Basis, Blame, DevicePeaks, Gpu, OutOfMemory, Report, Verdict};
 
 use growth::Threat;
@@ -36,6 +36,8 @@ pub struct Observation {
     pub processes: Vec<Process>,
     pub end: End,
     pub has_looked_ahead: bool,
+    /// If set, its one rank stood for this many.
+    pub world_size: Option<u64>,
 }
 
 impl Observation {
@@ -114,7 +116,10 @@ fn device_peaks(seen: &Observation, index: usize) -> DevicePeaks {
 }
 
 /// `replay` is the second run after an out-of-memory failure, if there was one.
-pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict: bool) -> Report {
+pub fn report(mut gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict: bool) -> Report {
+    let own_overhead = gpu.overhead_bytes;
+    let overhead = seen.most(|process| process.overheads.values().copied().max().unwrap_or(0));
+    gpu.overhead_bytes = overhead.max(own_overhead).min(gpu.capacity_bytes);
     let mut judgement = judge(seen, strict);
     let may_grow = matches!(judgement, Judgement::Fits) || matches!(seen.end, End::Stalled(_));
     let threat = Threat::find(seen, &gpu).filter(|_| may_grow);
@@ -156,10 +161,18 @@ pub fn report(gpu: Gpu, seen: &Observation, replay: Option<&Observation>, strict
         _ => None,
     };
     report.findings.extend(subject.into_iter().flat_map(findings::find));
-    if report.verdict != Verdict::Unknown {
+    if let Some(finding) = wrong_device::find(&seen.processes, gpu.count) {
+        // It tells who the other processes are.
+        match report.findings.iter_mut().find(|vaguer| vaguer.cause == Cause::OtherProcess) {
+            Some(vaguer) => *vaguer = finding,
+            None => report.findings.push(finding),
+        }
+    }
+    if report.verdict != Verdict::Unknown && seen.world_size.is_none() {
         report.findings.extend(idle_gpus::find(&report.devices, gpu.usable_bytes()));
     }
     report.caveats = caveats::of(seen, &judgement, &report);
+    report.caveats.extend(seen.world_size.map(|size| caveats::cluster(size, overhead > own_overhead)));
     report
 }
 

@@ -14,6 +14,11 @@ impl<T: Copy> Out<T> {
         self.set_all(&[value]);
     }
 
+    /// An item of an array parameter, whose contract gives room for it.
+    pub fn at(&self, index: usize) -> Self {
+        Self(if self.0.is_null() { self.0 } else { self.0.wrapping_add(index) })
+    }
+
     /// For a parameter whose type another parameter decides.
     pub fn cast<U>(&self) -> Out<U> {
         Out(self.0.cast())
@@ -106,6 +111,18 @@ impl Buffer {
     pub fn copy_from(self, source: Self, bytes: usize) {
         // SAFETY: the caller asked for this copy, so both buffers hold `bytes` bytes.
         unsafe { self.0.copy_from(source.0, bytes) }
+    }
+
+    pub fn read(self, bytes: usize) -> Vec<u8> {
+        let mut values = vec![0; bytes];
+        // SAFETY: the caller asked for these `bytes` bytes to be sent.
+        unsafe { values.as_mut_ptr().copy_from(self.0.cast(), bytes) };
+        values
+    }
+
+    pub fn write(self, values: &[u8]) {
+        // SAFETY: the caller gave this buffer to receive that many bytes.
+        unsafe { self.0.copy_from(values.as_ptr().cast(), values.len()) }
     }
 
     pub fn fill(self, value: u8, bytes: usize) {

@@ -46,6 +46,8 @@ struct Account {
     ledger: Ledger,
     has_context: bool,
     bytes: u64,
+    /// What is held outside PyTorch's allocator, once there is a context.
+    overhead: u64,
 }
 
 #[derive(Default)]
@@ -64,14 +66,21 @@ static FAILURES: AtomicU32 = AtomicU32::new(0);
 
 impl Account {
     fn hold(&mut self, bytes: u64, limit: u64) -> Status {
-        let total = bytes.saturating_add(machine().overhead_bytes);
+        let total = bytes.saturating_add(self.overhead);
         let others =
             self.ledger.hold(total, limit).expect("the ledger can be updated").ok_or(OUT_OF_MEMORY)?;
         if others > 0 {
             recorder::record_buffered(&Event::Shared { device: self.card as u8, bytes: others });
         }
+        if !self.has_context {
+            self.record_overhead();
+        }
         (self.has_context, self.bytes) = (true, bytes);
         Ok(())
+    }
+
+    fn record_overhead(&self) {
+        recorder::record(&Event::Overhead { device: self.card as u8, bytes: self.overhead });
     }
 }
 
@@ -80,7 +89,7 @@ impl Memory {
         self.accounts.entry(card).or_insert_with(|| {
             let ledger =
                 Ledger::open(run_folder(), card, std::process::id()).expect("the ledger can be opened");
-            Account { card, ledger, has_context: false, bytes: 0 }
+            Account { card, ledger, has_context: false, bytes: 0, overhead: machine().overhead_bytes }
         })
     }
 
@@ -132,6 +141,15 @@ pub fn open_context(card: usize) {
     if !account.has_context {
         let _ = account.hold(0, u64::MAX);
     }
+}
+
+/// A library's own buffers. They are an estimate, so they are never what fails.
+pub fn add_overhead(card: usize, bytes: i64) {
+    let mut memory = MEMORY.lock();
+    let account = memory.account(card);
+    account.overhead = account.overhead.saturating_add_signed(bytes);
+    let _ = account.hold(account.bytes, u64::MAX);
+    account.record_overhead();
 }
 
 pub fn has_context(card: usize) -> bool {

@@ -5,6 +5,7 @@ pub mod devices;
 pub mod knowledge;
 pub mod ledger;
 pub mod memory;
+pub mod ranks;
 pub mod recorder;
 pub mod transfers;
 

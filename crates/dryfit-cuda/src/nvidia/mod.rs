@@ -12,6 +12,7 @@ mod cudnn;
 mod cufft;
 mod cupti;
 mod driver;
+mod nccl;
 mod nvml;
 mod runtime;
 mod unsupported;

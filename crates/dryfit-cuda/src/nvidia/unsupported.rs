@@ -2,6 +2,3 @@
 
 refuse! { 1, "cuSOLVER, which torch.linalg uses": cusolverDnCreate }
 refuse! { 1, "cuSPARSE, which sparse tensors use": cusparseCreate cusparseLtInit }
-refuse! { 5, "NCCL, which distributed training uses":
-    ncclGetUniqueId ncclCommInitAll ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable
-}

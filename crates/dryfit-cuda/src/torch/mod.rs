@@ -6,5 +6,6 @@ mod attribution;
 mod description;
 mod garbage;
 mod hooks;
+mod votes;
 
 pub use attribution::is_in_operator;

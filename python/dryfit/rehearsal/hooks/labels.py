@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from dryfit._torch_private.tensors import inner_tensors
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.values import memory
 
@@ -42,7 +43,9 @@ def label(category: str, content: object) -> None:
 
 def _tensors(content: object, depth: int) -> Iterator[torch.Tensor]:
     if isinstance(content, torch.Tensor):
-        yield content
+        # A sharded or quantized tensor has its bytes in others.
+        parts = inner_tensors(content)
+        yield from _tensors(parts, _MAX_NESTING) if parts else [content]
     elif depth and isinstance(content, (list, tuple, Mapping)):
         for item in content.values() if isinstance(content, Mapping) else content:
             yield from _tensors(item, depth - 1)

@@ -12,7 +12,7 @@ import torch
 from dryfit._torch_private.loop import on_out_of_memory, when_cuda_starts
 from dryfit.rehearsal import remedies, virtual_gpu
 from dryfit.rehearsal.evidence import census, garbage
-from dryfit.rehearsal.hooks import faults, labels, operators, sites, training
+from dryfit.rehearsal.hooks import cluster, faults, labels, operators, parallel, sites, training
 from dryfit.rehearsal.hooks.imports import after_import
 from dryfit.rehearsal.values import distributions
 
@@ -24,6 +24,9 @@ _MODULE_CODE = os.path.dirname(torch.nn.modules.__file__)
 def install() -> None:
     training.install()
     remedies.install()
+    if torch.distributed.is_available():
+        cluster.install()
+        parallel.install()
     _note_compilation()
     after_import("transformers.integrations.hub_kernels", _note_hub_kernels)
     after_import("dryfit.training.measure", lambda _: virtual_gpu.record("measuring"))
@@ -53,8 +56,9 @@ def _note_compilation() -> None:
 
 @faults.contained
 def _on_cuda() -> None:
-    rank = os.environ.get("RANK", "")
-    virtual_gpu.record("watching", {"rank": int(rank) if rank.isdecimal() else 0})
+    # Lightning's launcher sets only the second.
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
+    virtual_gpu.record("watching", {"rank": parallel.rank() or (int(rank) if rank.isdecimal() else 0)})
     _check_card()
     garbage.watch()
     on_out_of_memory(_on_out_of_memory)

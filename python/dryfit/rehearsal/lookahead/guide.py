@@ -21,7 +21,7 @@ from dryfit.rehearsal.lookahead.growth import GRACE_TURNS, busiest_card
 from dryfit.rehearsal.lookahead.itinerary import Itinerary
 from dryfit.rehearsal.lookahead.leftovers import Leftovers
 from dryfit.rehearsal.lookahead.plan import Plan
-from dryfit.rehearsal.lookahead.track import Track, has_other_ranks
+from dryfit.rehearsal.lookahead.track import Track
 from dryfit.rehearsal.lookahead.unfed import Unfed
 
 _DESCRIBED_FAILURES = 20
@@ -123,10 +123,13 @@ class Guide:
         for feed, count in self._unclaimed.items():
             feed.first_beat = feed.first_beat or count
         self._unclaimed = {feed: self._unclaimed[feed] for feed in active}
+        if self._plan.reads_on and self._plan.may_skip:
+            self._training.ballot.open()
         if active:
             self._end_turn(self._training, sorted(active, key=lambda feed: feed.number))
         elif not self._itinerary.is_fed():
             self._end_unfed_turn(self._unfed_training, self._evaluations)
+        self._training.ballot.close()
 
     def on_failure(self, *, is_evaluating: bool) -> None:
         self._failures += 1
@@ -139,9 +142,6 @@ class Guide:
         """Asked as a step begins, once the steps that must run have."""
         if not self._plan.reads_on:
             return not self._probes.are_under_way()
-        if has_other_ranks():
-            virtual_gpu.note("unseen", "what follows the first steps, since ranks can't skip steps together")
-            return True
         if not self._itinerary.is_fed():
             return self._unfed_training.is_done(self._leftovers.pile_up())
         is_growing = self._training.growth.is_filling_the_card() or self._leftovers.pile_up()

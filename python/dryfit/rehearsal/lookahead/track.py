@@ -14,22 +14,18 @@ from dryfit.rehearsal.lookahead.itinerary import Itinerary
 from dryfit.rehearsal.lookahead.loops import frames
 from dryfit.rehearsal.lookahead.plan import Plan
 from dryfit.rehearsal.lookahead.routes import Retracing, Scouting
+from dryfit.rehearsal.lookahead.votes import Ballot, has_other_ranks
 
 # Metrics may expect every row, so an evaluation runs until it has made this many blocks, in a few seconds.
 _BLOCKS_OF_EVALUATION = 60_000
 
 
-def has_other_ranks() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-
-
-def bar_to_skipping(plan: Plan) -> str | None:
+def bar_to_skipping(plan: Plan, *, votes: bool = False) -> str | None:
     if not plan.may_skip:
         return "skipping made the script fail"
     if not frames.can_reach_iterators():
         return "this Python's loops can't be moved on"
-    return "ranks can't skip steps together" if has_other_ranks() else None
+    return "ranks can't skip steps together" if has_other_ranks() and not votes else None
 
 
 @functools.cache
@@ -43,7 +39,7 @@ class Track:
     def __init__(self, plan: Plan, itinerary: Itinerary, tally: Callable[[], Tally], *, trains: bool) -> None:
         self.trains = trains
         self.course: Course | None = None
-        self.growth = Growth()
+        self.growth, self.ballot = Growth(), Ballot()
         self._plan, self._itinerary, self._tally = plan, itinerary, tally
         self._laden: list[Growth] = []
         self._skips_from = 0
@@ -54,7 +50,8 @@ class Track:
     def _bar(self) -> str | None:
         if self.course and not all(feed.is_on_main_thread for feed in self.course.feeds):
             return "another thread fetches the batches"
-        return bar_to_skipping(self._plan)
+        # Some scripts evaluate on one rank alone, so there is no vote in evaluation.
+        return bar_to_skipping(self._plan, votes=self.trains)
 
     def obstacle(self) -> str | None:
         """Why no turn can be skipped."""
@@ -97,7 +94,7 @@ class Track:
     def _skip(self, course: Course, route: Retracing | Scouting) -> int:
         feed, position = course.feeds[0].number, course.feeds[0].delivered
         with route:
-            turns, unread = course.skip(route)
+            turns, unread = course.skip(self.ballot.governing(route))
         if not turns:
             return 0
         steps, batches, carried = turns * course.turn.steps, sum(course.beat), turns * self.growth.rate

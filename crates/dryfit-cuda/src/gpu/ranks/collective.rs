@@ -1,0 +1,165 @@
+//! One rank's part in a collective. Small ones carry values, and large ones only leave theirs unknown.
+//!
+//! Where one rank stands for a whole cluster, the others are taken to send what it does.
+
+use super::group::{Due, Group, Line, Trouble};
+use super::reduction::{Number, Operator, reduce};
+use crate::boundary::pointers::Buffer;
+use crate::gpu::knowledge::{self, Level};
+use crate::gpu::memory;
+
+/// Larger floats are weights, gradients or activations.
+const MAX_FLOAT_BYTES: usize = 256 << 10;
+/// Integers are sizes, masks and pickled objects.
+const MAX_INTEGER_BYTES: usize = 64 << 20;
+
+/// Who sends to whom. With no root, every rank receives.
+#[derive(Clone, Copy)]
+pub enum Pattern {
+    Broadcast { root: usize },
+    Reduce { operator: Operator, root: Option<usize> },
+    Gather { root: Option<usize> },
+    ReduceScatter(Operator),
+    AllToAll,
+    Send { to: usize },
+    Receive { from: usize },
+}
+
+#[derive(Clone, Copy)]
+pub struct Collective {
+    pub pattern: Pattern,
+    pub input: Buffer,
+    pub output: Buffer,
+    /// The items that one rank gets from another.
+    pub count: usize,
+    pub number: Number,
+}
+
+/// A rank's contribution: a byte for its level, then any values.
+type Letter = Vec<u8>;
+
+enum Part {
+    Own(Letter),
+    Theirs(Due),
+}
+
+/// A collective whose letters have been posted.
+pub struct Begun {
+    collective: Collective,
+    /// One for each sender. Empty if no values are carried.
+    parts: Vec<Part>,
+    output_bytes: usize,
+}
+
+impl Collective {
+    fn part_bytes(&self) -> usize {
+        self.count * self.number.bytes()
+    }
+
+    /// The ranks that this one sends to, and those that it hears from.
+    fn peers(&self, group: &Group) -> (Vec<usize>, Vec<usize>) {
+        let all = || (0..group.size).collect();
+        let all_if = |condition: bool| if condition { all() } else { Vec::new() };
+        match self.pattern {
+            Pattern::Broadcast { root } => (all_if(root == group.rank), vec![root]),
+            Pattern::Reduce { root: Some(root), .. } | Pattern::Gather { root: Some(root) } => {
+                (vec![root], all_if(root == group.rank))
+            }
+            Pattern::Send { to } => (vec![to], vec![]),
+            Pattern::Receive { from } => (vec![], vec![from]),
+            _ => (all(), all()),
+        }
+    }
+
+    fn operator(&self) -> Option<Operator> {
+        match self.pattern {
+            Pattern::Reduce { operator, .. } | Pattern::ReduceScatter(operator) => Some(operator),
+            _ => None,
+        }
+    }
+
+    fn letter_for(&self, rank: usize) -> Letter {
+        let is_sliced = matches!(self.pattern, Pattern::ReduceScatter(_) | Pattern::AllToAll);
+        let (bytes, start) =
+            (self.part_bytes(), self.input.offset(if is_sliced { rank * self.part_bytes() } else { 0 }));
+        let level = knowledge::level(&(start.address()..start.address() + bytes).into());
+        let values = if level.has_values() { start.read(bytes) } else { Vec::new() };
+        [&[level as u8], &values[..]].concat()
+    }
+
+    pub fn begin(self, group: &mut Group) -> Begun {
+        let (receivers, senders) = self.peers(group);
+        let is_direct = matches!(self.pattern, Pattern::Send { .. } | Pattern::Receive { .. });
+        let line = if is_direct { Line::Direct } else { Line::Collective };
+        let outputs = if self.operator().is_some() { senders.len().min(1) } else { senders.len() };
+        let mut begun =
+            Begun { collective: self, parts: Vec::new(), output_bytes: outputs * self.part_bytes() };
+        if matches!(self.pattern, Pattern::Broadcast { root } if root == group.rank)
+            && self.input.address() == self.output.address()
+        {
+            begun.output_bytes = 0;
+        }
+        // Every rank must come to the same answer here.
+        let copies =
+            if is_direct || matches!(self.pattern, Pattern::Broadcast { .. }) { 1 } else { group.size };
+        let limit = if self.number.is_float() { MAX_FLOAT_BYTES } else { MAX_INTEGER_BYTES };
+        if self.part_bytes().saturating_mul(copies) > limit {
+            return begun;
+        }
+        let rank = group.rank;
+        if group.has_peers() {
+            for to in receivers.into_iter().filter(|to| is_direct || *to != rank) {
+                group.post(line, to, &self.letter_for(to));
+            }
+        }
+        let part = |from: usize| match (is_direct || from != rank).then(|| group.expect(line, from)).flatten()
+        {
+            Some(due) => Part::Theirs(due),
+            None if is_direct => Part::Own(vec![Level::Unknown as u8]),
+            None => Part::Own(self.letter_for(rank)),
+        };
+        begun.parts = senders.into_iter().map(part).collect();
+        begun
+    }
+}
+
+impl Begun {
+    pub fn finish(self) -> Result<(), Trouble> {
+        let Self { collective, parts, output_bytes } = self;
+        let open = |part| match part {
+            Part::Own(letter) => Ok(letter),
+            Part::Theirs(due) => due.wait(),
+        };
+        let letters = parts.into_iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let bytes = collective.part_bytes();
+        let parts: Vec<_> =
+            letters.iter().map(|letter| (Level::from_number(letter[0].into()), &letter[1..])).collect();
+        if parts.iter().any(|(level, values)| level.has_values() && values.len() != bytes) {
+            return Err(Trouble::Mismatch);
+        }
+        if output_bytes == 0 {
+            return Ok(());
+        }
+        let output = collective.output;
+        mark(output, output_bytes, Level::Unknown);
+        let Some(operator) = collective.operator() else {
+            for (index, (level, values)) in parts.into_iter().enumerate() {
+                output.offset(index * bytes).write(values);
+                mark(output.offset(index * bytes), bytes, level);
+            }
+            return Ok(());
+        };
+        let (levels, values): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+        if let Some(level) = levels.into_iter().min().filter(|level| level.has_values())
+            && let Some(result) = reduce(collective.number, operator, &values)
+        {
+            output.write(&result);
+            mark(output, bytes, level);
+        }
+        Ok(())
+    }
+}
+
+fn mark(start: Buffer, bytes: usize, level: Level) {
+    memory::set_level(&(start.address()..start.address() + bytes).into(), level);
+}

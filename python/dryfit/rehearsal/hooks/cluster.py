@@ -1,0 +1,42 @@
+"""`--world-size`: this process is rank 0 of a job whose other ranks don't exist."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dryfit._torch_private.distributed import before_gloo, take_over_rendezvous, without_splitting
+from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.hooks.process import wait_to_be_ended
+
+WORLD_SIZE = int(os.environ.get("DRYFIT_WORLD_SIZE") or 0) or None
+
+
+def install() -> None:
+    if WORLD_SIZE is None:
+        return
+    if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) != ("0", str(WORLD_SIZE)):
+        _refuse("With --world-size dryfit is the launcher. Give it the script itself, without torchrun.")
+    take_over_rendezvous(_meet_nobody)
+    without_splitting()
+    before_gloo(
+        functools.partial(
+            _refuse, "The script makes a Gloo group, which waits for real ranks. Use --gpus and its launcher."
+        )
+    )
+
+
+def _meet_nobody(rank: int, size: int) -> Iterator[tuple[Any, int, int]]:
+    assert WORLD_SIZE
+    if rank > 0 or size not in (-1, WORLD_SIZE):
+        _refuse(
+            f"The script chooses its own ranks, so --world-size can't make it one of {WORLD_SIZE}. Use --gpus."
+        )
+    yield torch.distributed.HashStore(), 0, WORLD_SIZE
+
+
+def _refuse(problem: str) -> None:
+    virtual_gpu.note("setup", problem)
+    wait_to_be_ended()
