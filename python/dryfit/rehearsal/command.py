@@ -63,9 +63,7 @@ def add_max_parser(verbs: "argparse._SubParsersAction[argparse.ArgumentParser]")
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", required=True, metavar="NAME", help="the card; `dryfit gpus` lists them")
     parser.add_argument("--gpus", type=int, default=1, metavar="N", help="how many of that card (default: 1)")
-    parser.add_argument(
-        "--world-size", type=int, metavar="N", help="rehearse one rank of N, with no launcher"
-    )
+    parser.add_argument("--world-size", type=int, metavar="N", help="rehearse one rank of N, by itself")
     parser.add_argument("--memory", metavar="SIZE", help="another capacity for the card, like 24GiB")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, metavar="N", help="run just the first N optimizer steps")

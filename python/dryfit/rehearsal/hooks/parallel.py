@@ -38,11 +38,12 @@ def _name(name: str, methods: list[tuple[type, str]]) -> None:
 def _named(name: str, method: Any) -> Any:
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
+        # On autograd's thread, a block that was made outside an operator waits for the next claim.
+        virtual_gpu.attribute(sites.current())
         sites.running.modules.append(name)
         try:
             return method(*args, **kwargs)
         finally:
-            # On autograd's thread, nothing else would claim a block that was made outside an operator.
             virtual_gpu.attribute(sites.current())
             sites.running.modules.pop()
 

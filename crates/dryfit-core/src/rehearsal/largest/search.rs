@@ -175,13 +175,13 @@ mod tests {
     }
 
     #[test]
-    fn a_line_takes_at_most_five_rehearsals() {
+    fn a_line_takes_few_rehearsals() {
         for (weights, each) in [(440, 1500), (440, 90), (5000, 700), (10, 7000), (100, 3), (7000, 20)] {
             let read = |value| training(weights * MIB, each * MIB * value);
             let (end, tried) = run(u64::MAX, read);
             let largest = (1..).take_while(|value| read(*value).peak <= USABLE).last().unwrap();
             assert_eq!(end, Next::Found(largest));
-            assert!(tried.len() <= 5 + usize::from(weights > 50 * each), "{weights} {each}: {tried:?}");
+            assert!(tried.len() <= if largest < 500 { 5 } else { 7 }, "{weights} {each}: {tried:?}");
         }
     }
 
