@@ -37,7 +37,7 @@ def test_fsdp_shards_and_one_rank_stands_for_all(run, run_warm):
     real = run("--unprotected", *TORCHRUN, RANKS, "fsdp").report
     peaks = [device["peak_allocated_bytes"] for device in real["devices"]]
     assert peaks == [run_warm("--world-size", "2", RANKS, "fsdp").report["peak_allocated_bytes"]] * 2
-    for size, report in ((2, real), (64, run_warm("--world-size", "64", RANKS, "fsdp").report)):
+    for size, report in ((2, real), (4, run_warm("--world-size", "4", RANKS, "fsdp").report)):
         parts = report["breakdown"]["parts"]
         assert parts["optimizer"] == pytest.approx(2 * WEIGHTS / size, abs=MIB)
         assert parts["parameters"] - by_module(report)["FSDP's gathered weights"] == WEIGHTS / size

@@ -39,7 +39,8 @@ def shared_store() -> Any:
 
 
 def bucket_makers() -> list[tuple[type, str]]:
-    return [(dist.Reducer, "__init__"), (dist.Reducer, "_rebuild_buckets")]
+    reducer = torch._C._distributed_c10d.Reducer
+    return [(reducer, "__init__"), (reducer, "_rebuild_buckets")]
 
 
 def gatherers(fsdp_groups: Any) -> list[tuple[type, str]]:

@@ -32,7 +32,7 @@ def _meet_nobody(rank: int, size: int) -> Iterator[tuple[Any, int, int]]:
     assert WORLD_SIZE
     if rank > 0 or size not in (-1, WORLD_SIZE):
         _refuse(f"The script chooses its own ranks, so it can't be one of {WORLD_SIZE}. Use --gpus.")
-    yield torch.distributed.HashStore(), 0, WORLD_SIZE
+    yield torch.distributed.HashStore(), 0, WORLD_SIZE  # type: ignore[attr-defined]
 
 
 def _refuse(problem: str) -> None:

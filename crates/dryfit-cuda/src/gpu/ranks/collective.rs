@@ -107,6 +107,14 @@ impl Collective {
             return begun;
         }
         let rank = group.rank;
+        if let (Pattern::Broadcast { root }, false) = (self.pattern, group.has_peers()) {
+            // A gather may be a broadcast from each rank in turn, and this one is the first.
+            if root == rank {
+                group.last_said = (self.part_bytes(), self.letter_for(rank));
+            } else if group.last_said.0 == self.part_bytes() && self.count > 0 {
+                return Begun { parts: vec![Part::Own(group.last_said.1.clone())], ..begun };
+            }
+        }
         if group.has_peers() {
             for to in receivers.into_iter().filter(|to| is_direct || *to != rank) {
                 group.post(line, to, &self.letter_for(to));

@@ -35,6 +35,8 @@ pub struct Group {
     /// The other ranks' process ids, once they have said hello.
     pub pids: Vec<u32>,
     pub splits: u64,
+    /// Where this rank stands for all: the size and letter of its latest broadcast.
+    pub last_said: (usize, Vec<u8>),
     /// Absent where this rank stands for all.
     mailboxes: Option<[Mailbox; 2]>,
 }
@@ -49,7 +51,7 @@ impl Group {
     pub fn join(name: String, rank: usize, size: usize, card: usize) -> Self {
         let open = |line| Mailbox::open(&format!("{name}-{line}"), rank);
         let mailboxes = machine().world_size.is_none().then(|| ["collective", "direct"].map(open));
-        Self { name, rank, size, card, pids: Vec::new(), splits: 0, mailboxes }
+        Self { name, rank, size, card, pids: Vec::new(), splits: 0, last_said: (0, Vec::new()), mailboxes }
     }
 
     pub fn has_peers(&self) -> bool {
