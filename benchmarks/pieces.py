@@ -1,6 +1,7 @@
 """Times `chunk` and `backward` against their peers, on all-MiniLM-L6-v2 and the CPU. See docs/speed.md.
 
-Arguments choose among the comparisons: `pieces.py backward fixed`.
+Arguments choose among the comparisons: `pieces.py backward fixed`. On a busy machine, `--cpu-time`
+uses one thread and counts only its time.
 """
 
 import itertools
@@ -25,6 +26,8 @@ from transformers import AutoModelForSequenceClassification
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ROWS, MICRO_BATCH = 128, 16
 MIB = 1 << 20
+WORDS = [word for word in sys.argv[1:] if word != "--cpu-time"]
+IS_CPU_TIME = "--cpu-time" in sys.argv
 
 Batch = dict[str, Tensor]
 # Takes the number of a batch, and adds its gradient.
@@ -97,13 +100,14 @@ def peak_bytes(model: nn.Module, step: Step, number: int) -> int:
 
 
 def seconds(step: Step, number: int) -> float:
-    start = time.perf_counter()
+    clock = time.process_time if IS_CPU_TIME else time.perf_counter
+    start = clock()
     step(number)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def compare(name: str, peer: Contender, ours: Contender, rounds: int = 3) -> None:
-    if not all(word in name for word in sys.argv[1:]):
+    if not all(word in name for word in WORDS):
         return
     theirs = with_optimizer(*peer({}))
     budget = peak_bytes(*theirs, 0)
@@ -124,6 +128,8 @@ def compare(name: str, peer: Contender, ours: Contender, rounds: int = 3) -> Non
 
 
 if __name__ == "__main__":
+    if IS_CPU_TIME:
+        torch.set_num_threads(1)
     compare("chunk, ragged", contrastive(False, False), contrastive(False, True))
     compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True), rounds=7)
     compare("chunk, fixed shapes, same pieces", contrastive(True, False), contrastive(True, True), rounds=7)
