@@ -136,7 +136,8 @@ def test_growth_is_carried_over_skipped_steps_and_epochs(rehearse):
     assert report["oom"]["step"] == pytest.approx(room / (256 << 10), rel=0.06)
     assert report["oom"]["extrapolated"]
     assert report["coverage"]["steps_run"] < 500
-    assert any("256 KiB per step" in caveat for caveat in report["caveats"])
+    # The allocator rounds ballast up, and the last of it may be what fails.
+    assert any(f"{kib} KiB per step" in caveat for caveat in report["caveats"] for kib in (255, 256, 257))
 
 
 @pytest.mark.parametrize(("rows", "use"), [(16_000, "del kept[:-100]; torch.cat(kept)"), (4000, "")])
