@@ -30,8 +30,18 @@ _METADATA = {"set_", "is_set_to", "record_stream", "is_pinned", "resize_"}
 # and then call an operator that we see.
 _FILLING_FACTORIES = {"aten::tril_indices", "aten::triu_indices"}
 
+# They have no CPU kernel of their own, and yet read their inputs without calling an operator that has.
+_READING_COMPOSITES = {
+    "aten::copy_", "aten::mkldnn_convolution", "aten::_nnpack_spatial_convolution",
+    "aten::convolution_backward",
+}  # fmt: skip
+_NOT_HOST = {key.value for key in (_Key.CUDA, _Key.SparseCUDA, _Key.NestedTensorCUDA, _Key.Meta)}
+
 _libraries: dict[str, torch.library.Library] = {}
-_kernels: list[tuple[str, Any, Callable[..., Any]]] = []
+_kernels: dict[str, tuple[str, Any, Callable[..., Any]]] = {}
+_registered: set[Any] = set()
+_makers: dict[str, Callable[[Any], Handler]] = {}
+_on_host: Callable[[Any], Handler] | None = None
 _routes: dict[int, tuple[Any, Any]] = {}
 
 # `x * 2` reaches a kernel with the 2 as a tensor that is marked as a number, so that it doesn't affect the
@@ -63,7 +73,7 @@ def signature(overload: Any) -> tuple[str, list[Parameter]]:
 def cuda_operators(namespace: str) -> list[str]:
     """The operators that have a CUDA kernel, apart from those that only allocate."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    factories = set(registered("BackendSelect"))
+    factories = set(registered("BackendSelect")) - _kernels.keys()
     names = (name for name in registered("CUDA") if name.startswith(f"{namespace}::"))
     return [name for name in names if name not in factories or name in _FILLING_FACTORIES]
 
@@ -123,22 +133,46 @@ def _route(keys: Any) -> tuple[Any, Any]:
 
 def intercept(name: str, make_handler: Callable[[Any], Handler], sparse: bool = False) -> None:
     """Send the operator's CUDA calls to a handler, which is made from its overload on first use."""
+    _makers[name] = make_handler
+    _add_kernel(name, sparse)
+
+
+def intercept_on_host(make_handler: Callable[[Any], Handler]) -> None:
+    """The same for every operator's calls on the CPU. It can't be stopped, even in a forked child."""
+    global _on_host
+    _on_host = make_handler
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    # A sparse operator may read a dense tensor. A composite, like `clone`, is seen in its parts.
+    sparse = {*registered("SparseCPU"), *registered("SparseCsrCPU")}
+    names = {*registered("CPU"), *sparse.difference(registered("CompositeExplicitAutograd"))}
+    for name in (names - set(registered("BackendSelect"))) | _READING_COMPOSITES:
+        if name.startswith("aten::"):
+            _add_kernel(name, sparse=name == "aten::_coalesce")
+    _start_intercepting()
+
+
+def _add_kernel(name: str, sparse: bool) -> None:
     wanted = (_Key.SparseCUDA if sparse else _Key.CUDA).value
     namespace, _, rest = name.partition("::")
     base, _, variant = rest.partition(".")
     overload = getattr(getattr(getattr(torch.ops, namespace), base, None), variant or "default", None)
-    if overload is None or overload.is_view or base in _METADATA:
+    if overload is None or overload.is_view or base in _METADATA or name in _kernels:
         return
     handle = overload._handle.redispatch_boxed
     run = _DETOURS.get(rest.removesuffix("_out"), _redispatch)
     handler: Handler | None = None
+    host_handler: Handler | None = None
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal handler
+        nonlocal handler, host_handler
         below, backend = _routes.get(keys.raw_repr()) or _route(keys)
-        if backend != wanted:
+        if _on_host and backend not in _NOT_HOST:
+            host_handler = host_handler or _on_host(overload)
+            with _NoTorchFunction():
+                return host_handler(functools.partial(_redispatch, handle, below, args, kwargs), args, kwargs)
+        if backend != wanted or name not in _makers:
             return _redispatch(handle, below, args, kwargs)
-        handler = handler or make_handler(overload)
+        handler = handler or _makers[name](overload)
         with _NoTorchFunction():
             return handler(functools.partial(run, handle, below, args, kwargs), args, kwargs)
 
@@ -147,11 +181,14 @@ def intercept(name: str, make_handler: Callable[[Any], Handler], sparse: bool = 
         key = getattr(_Key, torch._C._dispatch_key_for_device(device.type))
         return kernel(torch._C.DispatchKeySet(key), *args, **kwargs)
 
-    _kernels.append((namespace, overload, factory if name in _FILLING_FACTORIES else kernel))
-    _register(*_kernels[-1])
+    _kernels[name] = (namespace, overload, factory if name in _FILLING_FACTORIES else kernel)
+    _register(*_kernels[name])
 
 
 def _register(namespace: str, overload: Any, kernel: Callable[..., Any]) -> None:
+    if overload in _registered:
+        return
+    _registered.add(overload)
     if namespace not in _libraries:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     with contextlib.ExitStack() as stack:
@@ -161,7 +198,15 @@ def _register(namespace: str, overload: Any, kernel: Callable[..., Any]) -> None
         _libraries[namespace].impl(overload, kernel, dispatch_key="BackendSelect", with_keyset=True)
 
 
+def _start_intercepting() -> None:
+    for kernel in _kernels.values():
+        _register(*kernel)
+
+
 def _stop_intercepting() -> None:
+    if _on_host:
+        return
+    _registered.clear()
     while _libraries:
         _libraries.popitem()[1]._destroy()
 
@@ -173,9 +218,7 @@ def not_intercepting() -> Iterator[None]:
     try:
         yield
     finally:
-        _stop_intercepting()
-        for kernel in _kernels:
-            _register(*kernel)
+        _start_intercepting()
 
 
 # A child that is forked once CUDA has started, such as a DataLoader's worker, can't use it.

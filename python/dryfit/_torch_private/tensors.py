@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -30,6 +31,11 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def truncated_normal_owner() -> tuple[Any, str]:
+    """Where the function is that every copy of `trunc_normal_` looks up, whoever imported it and when."""
+    return torch.nn.init, "_no_grad_trunc_normal_"
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from dryfit.rehearsal.evidence import census, garbage
 from dryfit.rehearsal.hooks import cluster, faults, labels, operators, parallel, sites, training
 from dryfit.rehearsal.hooks.imports import after_import
 from dryfit.rehearsal.values import distributions
+from dryfit.rehearsal.weights import watch
 
 _SEARCHED_FAILURES = 3
 _failures = itertools.count()
@@ -27,6 +28,7 @@ def install() -> None:
     if torch.distributed.is_available():
         cluster.install()
         parallel.install()
+    watch.for_large_models()
     _note_compilation()
     after_import("transformers.integrations.hub_kernels", _note_hub_kernels)
     after_import("dryfit.training.measure", lambda _: virtual_gpu.record("measuring"))

@@ -11,6 +11,7 @@ from dryfit.rehearsal.hooks import labels
 from dryfit.rehearsal.values import compute, inventions, memory, stand_ins
 from dryfit.rehearsal.values.kinds import Call
 from dryfit.rehearsal.values.memory import INVENTED, STAND_IN, TRUE, UNKNOWN
+from dryfit.rehearsal.weights import recipes
 
 MAX_STAND_INS = 1 << 23
 
@@ -24,7 +25,10 @@ def copy(call: Call) -> Any:
         with unobserved():
             stand_ins.supply(source)
     level = memory.level(source)
-    is_kept = level >= STAND_IN and _is_worth_copying(target, source, level)
+    stays_behind = recipes.stays_behind(source, is_temporary=bool(call.is_nested))
+    is_kept = level >= STAND_IN and not stays_behind and _is_worth_copying(target, source, level)
+    if not target.is_cuda:
+        recipes.before_writing(target)
     result = call.run()
     if is_kept:
         with unobserved():
@@ -36,7 +40,8 @@ def copy(call: Call) -> Any:
     if not source.is_cuda and not call.is_nested:
         inventions.seen_sizes.update(target.shape)
         labels.label("inputs", target)
-        padding.measure(source)
+        if not (stays_behind or memory.is_weight(source)):
+            padding.measure(source)
     elif not target.is_cuda and level < TRUE and not call.is_nested and not _is_being_saved(source):
         with unobserved():
             if level < STAND_IN:

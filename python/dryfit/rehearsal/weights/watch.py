@@ -1,0 +1,76 @@
+"""Notices a large model, as it is built or loaded. Until then, every operator on the CPU is left alone."""
+
+import collections
+import functools
+import importlib.util
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dryfit._torch_private.dispatch import intercept_on_host
+from dryfit.rehearsal.hooks import faults
+from dryfit.rehearsal.weights import files, recipes
+
+_LARGE_MODEL_ITEMS = 200_000_000
+_LARGE_FILE_BYTES = 4 * _LARGE_MODEL_ITEMS
+
+_items: collections.Counter[bool] = collections.Counter()
+"""Of large parameters, by whether they are on the meta device. A loaded model is on both in turn."""
+_is_deferring = False
+
+
+def for_large_models() -> None:
+    if importlib.util.find_spec("numpy"):
+        nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
+        _watch_mappings()
+
+
+@faults.contained
+def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    if parameter is None or nn.parameter.is_lazy(parameter) or parameter.numel() < recipes.MIN_ITEMS:
+        return
+    storage = recipes.storage_of(parameter)
+    if storage is None and not parameter.is_meta:
+        return
+    if storage is not None:
+        recipes.mark_as_weight(storage)
+    _items[parameter.is_meta] += parameter.numel()
+    if _items[parameter.is_meta] >= _LARGE_MODEL_ITEMS:
+        start_deferring()
+
+
+def start_deferring() -> None:
+    global _is_deferring
+    with recipes.lock:
+        if not _is_deferring:
+            _is_deferring = True
+            from dryfit.rehearsal.weights import deferral, exits, truncation
+
+            truncation.watch()
+            exits.watch()
+            intercept_on_host(deferral.handler)
+
+
+def _watch_mappings() -> None:
+    map_file: Any = torch.UntypedStorage.from_file
+
+    @functools.wraps(map_file)
+    def map_and_note(filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
+        mapped = map_file(filename, shared, nbytes)
+        if not shared and (_is_deferring or nbytes >= _LARGE_FILE_BYTES) and nbytes:
+            start_deferring()
+            files.add(mapped, map_file(filename, False, nbytes), _is_loading_model())
+        return mapped
+
+    torch.UntypedStorage.from_file = staticmethod(map_and_note)  # type: ignore[method-assign]
+
+
+def _is_loading_model() -> bool:
+    """Any other file may hold data."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name not in ("from_pretrained", "load_checkpoint_in_model"):
+        frame = frame.f_back
+    return frame is not None
