@@ -74,12 +74,15 @@ def write_checkpoint(folder: Path) -> None:
 
 
 def main() -> None:
+    # Idle threads spin, which would count as CPU time.
+    os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder))
         commands = {
             "imports alone": [*SCRIPT, "imports", "8B"],
             "8B LoRA, from its config": [*DRYFIT, "--", *SCRIPT, "lora", "8B"],
             "8B LoRA, from a checkpoint": [*DRYFIT, "--", *SCRIPT, "lora", "8B", folder],
+            "70B FSDP2, one rank of 64": [*DRYFIT, "--world-size", "64", "--", *SCRIPT, "fsdp", "70B"],
         }
         rounds = [[measure(command) for command in commands.values()] for _ in range(ROUNDS)]
     for place, name in enumerate(commands):

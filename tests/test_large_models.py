@@ -11,7 +11,7 @@ from conftest import FRAMEWORKS, TESTS
 from dryfit.rehearsal.weights import twister
 
 PEAK_GROWTH = """\
-import resource, torch
+import os, resource, torch
 from torch import nn
 start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 def megabytes():
@@ -61,6 +61,18 @@ def test_plain_modules_are_built_converted_and_copied_without_ram(run_warm, scri
     assert result.report["caveats"] == []
 
 
+def test_workers_start_beside_a_model_that_is_larger_than_the_ram(run_warm, script):
+    code = """
+        ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        layers = []
+        while len(layers) << 30 < 2 * ram:
+            layers.append(nn.Linear(1 << 14, 1 << 14, bias=False))
+            assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start < 500_000
+        print(*torch.utils.data.DataLoader([7], num_workers=1))
+    """
+    assert run_warm(script(code, PEAK_GROWTH)).out.startswith("tensor([7])")
+
+
 def test_rejection_sampling_is_skipped_and_said_to_be(run_warm, script):
     code = """
         layer = nn.Embedding(1 << 16, 4096)
@@ -102,3 +114,23 @@ def test_a_checkpoint_is_loaded_without_being_read(run_warm, script):
     megabytes, parameter_bytes = map(int, result.out.split()[:2])
     assert megabytes < 300
     assert result.report["breakdown"]["parts"]["parameters"] == pytest.approx(parameter_bytes, rel=1e-3)
+
+
+def test_no_weights_downloads_no_checkpoint_and_runs_none_on_the_cpu(run_warm, script, tmp_path):
+    path = script(f"""
+        from transformers import AutoModel
+        name, cache = "sentence-transformers/all-MiniLM-L6-v2", "{tmp_path}/cache"
+        model = AutoModel.from_pretrained(name, cache_dir=cache, dtype=torch.bfloat16).to(sys.argv[1])
+        model(torch.arange(8, device=sys.argv[1])[None])
+        print(sum(tensor.nbytes for tensor in model.parameters()))
+    """)
+    on_gpu = run_warm("--no-weights", path, "cuda", imports=FRAMEWORKS)
+    assert on_gpu.report["verdict"] == "fits"
+    parameters = on_gpu.report["breakdown"]["parts"]["parameters"]
+    assert parameters == pytest.approx(int(on_gpu.out.split()[0]), rel=0.05)
+    assert not any("--no-weights" in caveat for caveat in on_gpu.report["caveats"])
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*")) < 1 << 20
+
+    on_cpu = run_warm("--no-weights", path, "cpu", imports=FRAMEWORKS)
+    assert (on_cpu.status, on_cpu.report["verdict"]) == (2, "unknown")
+    assert "Leave out --no-weights" in on_cpu.report["reason"]

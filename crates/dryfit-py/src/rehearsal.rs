@@ -33,14 +33,38 @@ pub struct Options {
     strict: bool,
     unprotected: bool,
     try_fixes: bool,
+    no_weights: bool,
 }
 
 impl Options {
     fn request(self, command: Vec<OsString>) -> Request {
-        let Self { gpu, gpus, world_size, memory, steps, all, time_limit, strict, unprotected, try_fixes } =
-            self;
+        let Self {
+            gpu,
+            gpus,
+            world_size,
+            memory,
+            steps,
+            all,
+            time_limit,
+            strict,
+            unprotected,
+            try_fixes,
+            no_weights,
+        } = self;
         let length = if all { Length::All } else { steps.map_or(Length::Default, Length::Steps) };
-        Request { command, gpu, gpus, world_size, memory, length, time_limit, strict, unprotected, try_fixes }
+        Request {
+            command,
+            gpu,
+            gpus,
+            world_size,
+            memory,
+            length,
+            time_limit,
+            strict,
+            unprotected,
+            try_fixes,
+            no_weights,
+        }
     }
 }
 

@@ -74,6 +74,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strict", action="store_true", help="say 'fits' only if all ran, and no size was invented"
     )
+    parser.add_argument(
+        "--no-weights", action="store_true", help="don't download a Hub model's large weights"
+    )
     parser.add_argument("--unprotected", action="store_true", help="let the script really change your files")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _SUPPORTED_PLATFORM = "linux"
 _MAX_COUNT = 10**12
+_SWITCHES = ("all", "strict", "unprotected", "try_fixes", "no_weights")
 
 
 class Options(NamedTuple):
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     strict: bool
     unprotected: bool
     try_fixes: bool
+    no_weights: bool
 
 
 class Progress:
@@ -55,6 +57,7 @@ def rehearse(
     strict: bool = False,
     unprotected: bool = False,
     try_fixes: bool = False,
+    no_weights: bool = False,
 ) -> Report:
     """Run a script or command on a virtual GPU, as `dryfit run` does, and return the report.
 
@@ -72,7 +75,9 @@ def rehearse(
     words = [command] if isinstance(command, (str, os.PathLike)) else command
     outcome = run(
         [os.fsdecode(word) if isinstance(word, (bytes, os.PathLike)) else str(word) for word in words],
-        Options(gpu, gpus, world_size, memory, steps, all, time_limit, strict, unprotected, try_fixes),
+        Options(
+            gpu, gpus, world_size, memory, steps, all, time_limit, strict, unprotected, try_fixes, no_weights
+        ),
         Progress(),
     )
     if outcome.interruption:
@@ -132,7 +137,7 @@ def _checked(options: Options) -> dict[str, object]:
             )
     return {
         **options._asdict(),
-        **{name: bool(getattr(options, name)) for name in ("all", "strict", "unprotected", "try_fixes")},
+        **{name: bool(getattr(options, name)) for name in _SWITCHES},
         "gpu": _as_text(options.gpu),
         "memory": None if options.memory is None else _as_text(options.memory),
     }

@@ -30,6 +30,7 @@ impl<'a> Attempt<'a> {
             length: request.length,
             plan: Plan { reads_on, may_skip: reads_on, seconds: request.time_limit, ..Plan::default() },
             unprotected: request.unprotected,
+            no_weights: request.no_weights,
             seed,
             is_silent: false,
             replayed_step: None,

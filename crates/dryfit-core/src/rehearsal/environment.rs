@@ -74,6 +74,7 @@ pub fn of(run: &Run, folder: &RunFolder) -> Vec<(OsString, OsString)> {
         "DRYFIT_STEPS".into(),
         run.length.steps().map(|steps| steps.to_string()).unwrap_or_default().into(),
     );
+    variables.insert("DRYFIT_NO_WEIGHTS".into(), if run.no_weights { "1" } else { "" }.into());
     // A replay must draw the same batches, even if the script sets no seed.
     variables.insert("DRYFIT_SEED".into(), run.seed.to_string().into());
     variables.entry("PYTHONHASHSEED".into()).or_insert_with(|| run.seed.to_string().into());

@@ -39,6 +39,8 @@ pub struct Request {
     pub strict: bool,
     pub unprotected: bool,
     pub try_fixes: bool,
+    /// Leave a Hub model's large weights undownloaded.
+    pub no_weights: bool,
 }
 
 /// Where the parts of dryfit are installed.

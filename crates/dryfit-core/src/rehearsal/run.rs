@@ -28,6 +28,7 @@ pub struct Run<'a> {
     pub length: Length,
     pub plan: Plan,
     pub unprotected: bool,
+    pub no_weights: bool,
     pub seed: u32,
     pub is_silent: bool,
     /// Set for a replay, which measures this step alone.

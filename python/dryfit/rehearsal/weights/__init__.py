@@ -2,5 +2,6 @@
 
 `watch` decides when a model is large. From then on `deferral` sees each CPU operator, and either adds it to a
 storage's recipe, or has `recipes` cook what it reads. `files` knows the mapped checkpoints, `draws` and
-`twister` move the random stream on, and `exits` covers the reads that no operator makes.
+`twister` move the random stream on, and `exits` covers the reads that no operator makes. `hub` is
+`--no-weights`.
 """

@@ -10,8 +10,8 @@ from torch import nn
 
 from dryfit._torch_private.dispatch import Handler, run_on_cpu
 from dryfit._torch_private.tensors import unobserved
-from dryfit.rehearsal.values.kinds import Call, Operator, flatten
-from dryfit.rehearsal.weights import draws, files, recipes
+from dryfit.rehearsal.values.kinds import Call, Kind, Operator, flatten
+from dryfit.rehearsal.weights import draws, files, forks, recipes
 from dryfit.rehearsal.weights.recipes import MIN_ITEMS, Ingredient, Layout, Recipe, Step
 
 _RANDOM_FILLS = {"uniform_", "normal_"}
@@ -32,10 +32,10 @@ class _MustRunError(Exception):
 def handler(overload: Any) -> Handler:
     operator = Operator(overload)
     is_deferrable = operator.name in _DEFERRABLE and operator.written in ([], [0])
-    thread = recipes.thread
+    reads_item, thread = operator.kind is Kind.READ, recipes.thread
 
     def handle(run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if thread.is_computing:
+        if thread.is_computing or (reads_item and _is_byte_of_file(args[0])):
             return run()
         call = Call(operator, args, kwargs, False, run)
         tensors = flatten([args, *kwargs.values()])
@@ -58,6 +58,12 @@ def handler(overload: Any) -> Handler:
             thread.is_computing = False
 
     return handle
+
+
+def _is_byte_of_file(tensor: torch.Tensor) -> bool:
+    """safetensors looks at one as it hands a tensor over, and does nothing with it."""
+    storage = recipes.storage_of(tensor) if tensor.dtype is torch.uint8 else None
+    return storage is not None and files.mapping_of(storage) is not None
 
 
 def _require(condition: object) -> None:
@@ -124,6 +130,8 @@ def _defer_result(call: Call, sources: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _adopt(storage: torch.UntypedStorage, recipe: Recipe, sources: list[torch.Tensor]) -> None:
+    if not recipes.recipe_of(storage):
+        forks.keep_apart(storage)
     recipes.set_recipe(storage, recipe)
     large = [source for source in sources if _is_unread(source)]
     if large and all(map(recipes.is_weight, large)):
@@ -196,7 +204,7 @@ def _kept(value: Any) -> Any:
     storage = _plain_storage(value)
     source = recipes.recipe_of(storage) or files.untouched(storage)
     if source is not None:
-        return Ingredient(source, Layout.of(value))
+        return Ingredient(source, Layout.of(value), recipes.has_holes(storage))
     _require(value.numel() < MIN_ITEMS)
     return value.clone()
 
@@ -211,4 +219,5 @@ def _extended(recipe: Recipe, step: Step) -> Recipe:
     cost = recipe.cost + 1 + sum(part.cost for part in parts)
     depth = max([recipe.depth, *(part.depth + 1 for part in parts)])
     _require(cost <= _MAX_COST and depth <= _MAX_DEPTH and len(recipe.steps) < _MAX_STEPS)
-    return Recipe(recipe.size, (*recipe.steps, step), cost, depth)
+    has_holes = recipe.has_holes or any(it.has_holes for it in values if isinstance(it, Ingredient))
+    return Recipe(recipe.size, (*recipe.steps, step), cost, depth, has_holes)

@@ -20,7 +20,7 @@ MIN_ITEMS = 1 << 20
 """A smaller tensor is filled sooner than the generator could jump past it."""
 
 # They are attributes of the storage, so that they end with it.
-_RECIPE, _IS_WEIGHT = "_dryfit_recipe", "_dryfit_is_weight"
+_RECIPE, _IS_WEIGHT, _HAS_HOLES = "_dryfit_recipe", "_dryfit_is_weight", "_dryfit_has_holes"
 
 
 class Layout(NamedTuple):
@@ -43,6 +43,7 @@ class Ingredient(NamedTuple):
 
     source: "Recipe | torch.UntypedStorage"
     layout: Layout
+    has_holes: bool
 
 
 class Step(NamedTuple):
@@ -61,6 +62,8 @@ class Recipe(NamedTuple):
     cost: int = 0
     """Its steps and those of its ingredients."""
     depth: int = 0
+    has_holes: bool = False
+    """Whether it needs weights that were not downloaded."""
 
 
 class _Thread(threading.local):
@@ -115,6 +118,11 @@ def is_weight(tensor: torch.Tensor) -> bool:
     return bool(mapping and mapping.holds_weights and tensor.dim() > 1 and tensor.numel() >= MIN_ITEMS)
 
 
+def has_holes(storage: torch.UntypedStorage) -> bool:
+    recipe = recipe_of(storage)
+    return recipe.has_holes if recipe else getattr(storage, _HAS_HOLES, False) or files.has_holes(storage)
+
+
 def stays_behind(source: torch.Tensor, is_temporary: bool) -> bool:
     """Whether an upload goes without its values. Weights on the GPU have none, so they needn't be cooked."""
     storage = storage_of(source)
@@ -133,12 +141,15 @@ def before_writing(tensor: torch.Tensor) -> None:
 
 def cook(storage: torch.UntypedStorage | None) -> None:
     """Give the storage its true values."""
+    if storage is not None and files.holes and has_holes(storage):
+        files.report_reading_holes()
     if storage is None or not recipe_of(storage):
         return
     with lock, computing(), unobserved():
         # Another thread may just have done it, and FSDP frees a storage by resizing it.
         if (recipe := recipe_of(storage)) and recipe.size <= storage.nbytes():
             _follow(recipe, storage)
+            setattr(storage, _HAS_HOLES, recipe.has_holes)
         set_recipe(storage, None)
 
 

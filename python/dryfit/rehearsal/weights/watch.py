@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib.util
+import os
 import sys
 from types import FrameType
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 
 from dryfit._torch_private.dispatch import intercept_on_host
 from dryfit.rehearsal.hooks import faults
+from dryfit.rehearsal.hooks.imports import after_import
 from dryfit.rehearsal.weights import files, recipes
 
 _LARGE_MODEL_ITEMS = 200_000_000
@@ -26,6 +28,15 @@ def for_large_models() -> None:
     if importlib.util.find_spec("numpy"):
         nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
         _watch_mappings()
+    if os.environ.get("DRYFIT_NO_WEIGHTS"):
+        after_import("transformers.utils.hub", _leave_weights_out)
+
+
+@faults.contained
+def _leave_weights_out(transformers_hub: Any) -> None:
+    from dryfit.rehearsal.weights import hub
+
+    hub.leave_weights_out(transformers_hub)
 
 
 @faults.contained
@@ -60,9 +71,10 @@ def _watch_mappings() -> None:
     @functools.wraps(map_file)
     def map_and_note(filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
         mapped = map_file(filename, shared, nbytes)
-        if not shared and (_is_deferring or nbytes >= _LARGE_FILE_BYTES) and nbytes:
+        file = str(filename)
+        if not shared and nbytes and (_is_deferring or nbytes >= _LARGE_FILE_BYTES or file in files.holes):
             start_deferring()
-            files.add(mapped, map_file(filename, False, nbytes), _is_loading_model())
+            files.add(file, mapped, map_file(filename, False, nbytes), _is_loading_model())
         return mapped
 
     torch.UntypedStorage.from_file = staticmethod(map_and_note)  # type: ignore[method-assign]
