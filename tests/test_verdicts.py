@@ -218,3 +218,19 @@ def test_rehearse_gives_the_report_as_attributes(script):
 def test_the_example_fits(run):
     report = run(TESTS.parent / "examples" / "train_language_model.py", gpu="a100-40gb").report
     assert (report["verdict"], report["coverage"]["complete"]) == ("fits", True)
+
+
+def test_a_failure_leaves_other_threads_tuples_alone(run_warm, script):
+    path = script("""
+        import threading, time
+        def build():
+            while True:
+                tuple(time.sleep(0) for _ in range(3))
+        threading.Thread(target=build, daemon=True).start()
+        for _ in range(3):
+            try:
+                torch.empty(1 << 40, device="cuda")
+            except torch.OutOfMemoryError:
+                train(1)
+    """)
+    assert run_warm(path).report["verdict"] == "fits"

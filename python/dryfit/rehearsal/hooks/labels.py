@@ -9,6 +9,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -80,10 +81,15 @@ def _with_subclasses(kind: type) -> set[int]:
     return {id(kind)}.union(*map(_with_subclasses, type.__subclasses__(kind)))
 
 
+def _all_callables() -> list[Any]:
+    """In one C call: another thread would crash while the full list held its half-built tuple."""
+    return list(filter(callable, itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))))
+
+
 def find_models() -> None:
     """Label everything, including models that are never called, like a moving average of the weights."""
     # By exact type, since `isinstance` would wake lazy proxies and there are a million objects.
-    everything, kinds = gc.get_objects(), _with_subclasses(nn.Module)
+    everything, kinds = _all_callables(), _with_subclasses(nn.Module)
     found = itertools.compress(everything, map(kinds.__contains__, map(id, map(type, everything))))
     # A module may be only half built.
     modules = [module for module in found if "_modules" in vars(module)]
