@@ -53,6 +53,8 @@ def test_plain_modules_are_built_converted_and_copied_without_ram(run_warm, scri
         average = copy.deepcopy(model).half().cuda()
         model.to("cuda", torch.bfloat16)
         model.layers(model.words(torch.arange(8).cuda())).sum().backward()
+        on_host = {name: weight.cpu() for name, weight in model.state_dict().items()}
+        assert not on_host["table"][::4097].any()
         print(megabytes())
     """
     result = run_warm(script(code, PEAK_GROWTH))

@@ -11,7 +11,7 @@ from dryfit.rehearsal.hooks import labels
 from dryfit.rehearsal.values import compute, inventions, memory, stand_ins
 from dryfit.rehearsal.values.kinds import Call
 from dryfit.rehearsal.values.memory import INVENTED, STAND_IN, TRUE, UNKNOWN
-from dryfit.rehearsal.weights import recipes
+from dryfit.rehearsal.weights import pages, recipes
 
 MAX_STAND_INS = 1 << 23
 
@@ -20,6 +20,10 @@ def copy(call: Call) -> Any:
     target, source = call.args[:2]
     if not isinstance(source, torch.Tensor):
         return fill(call)
+    if not target.is_cuda:
+        recipes.before_writing(target)
+        if _saves_large_weight(call) and pages.zero_without_ram(target):
+            return target
     is_decision = not target.is_cuda or (memory.is_float(source) and not memory.is_float(target))
     if is_decision and (source.numel() <= MAX_STAND_INS or not memory.is_float(source)):
         with unobserved():
@@ -27,8 +31,6 @@ def copy(call: Call) -> Any:
     level = memory.level(source)
     stays_behind = recipes.stays_behind(source, is_temporary=bool(call.is_nested))
     is_kept = level >= STAND_IN and not stays_behind and _is_worth_copying(target, source, level)
-    if not target.is_cuda:
-        recipes.before_writing(target)
     result = call.run()
     if is_kept:
         with unobserved():
@@ -48,6 +50,15 @@ def copy(call: Call) -> Any:
                 stand_ins.fill_on_host(target)
             inventions.were_read(target)
     return result
+
+
+def _saves_large_weight(call: Call) -> bool:
+    """One with no values, in a way that allocates nothing. The CUDA code would only write zeros."""
+    target, source = call.args[:2]
+    is_plain = source.is_contiguous() and (source.dtype, source.shape) == (target.dtype, target.shape)
+    if not is_plain or call.is_nested or source.numel() <= MAX_STAND_INS or not _is_being_saved(source):
+        return False
+    return any(gap.numel() == source.numel() for gap in memory.without_values(source))
 
 
 def _is_being_saved(source: torch.Tensor) -> bool:

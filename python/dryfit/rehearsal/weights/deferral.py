@@ -11,7 +11,7 @@ from torch import nn
 from dryfit._torch_private.dispatch import Handler, run_on_cpu
 from dryfit._torch_private.tensors import unobserved
 from dryfit.rehearsal.values.kinds import Call, Kind, Operator, flatten
-from dryfit.rehearsal.weights import draws, files, forks, recipes
+from dryfit.rehearsal.weights import draws, files, pages, recipes
 from dryfit.rehearsal.weights.recipes import MIN_ITEMS, Ingredient, Layout, Recipe, Step
 
 _RANDOM_FILLS = {"uniform_", "normal_"}
@@ -131,7 +131,7 @@ def _defer_result(call: Call, sources: list[torch.Tensor]) -> torch.Tensor:
 
 def _adopt(storage: torch.UntypedStorage, recipe: Recipe, sources: list[torch.Tensor]) -> None:
     if not recipes.recipe_of(storage):
-        forks.keep_apart(storage)
+        pages.keep_apart(storage)
     recipes.set_recipe(storage, recipe)
     large = [source for source in sources if _is_unread(source)]
     if large and all(map(recipes.is_weight, large)):
