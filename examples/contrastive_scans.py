@@ -1,9 +1,11 @@
 """One contrastive loss over 128 scans of 80 slices. A scan's activations take 6 GiB, so 16 GB holds two.
 
 dryfit run --gpu t4 --steps 2 examples/contrastive_scans.py
+dryfit run --gpu t4 --gpus 4 --steps 2 -- torchrun --nproc-per-node 4 examples/contrastive_scans.py
 """
 
 import argparse
+import os
 
 import dryfit
 import torch
@@ -31,7 +33,11 @@ def main() -> None:
     parser.add_argument("--one-by-one", action="store_true", help="call the encoder once for each scan")
     options = parser.parse_args()
 
-    encoder = dryfit.chunk(Volume().cuda())  # the added line
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    encoder: nn.Module = dryfit.chunk(Volume().cuda())  # the added line
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("nccl")
+        encoder = nn.parallel.DistributedDataParallel(encoder)
     optimizer = torch.optim.AdamW(encoder.parameters(), lr=1e-4)
     scaler = torch.amp.GradScaler()
     for _ in range(100):

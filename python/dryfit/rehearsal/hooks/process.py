@@ -96,8 +96,10 @@ def _record_crash(error: BaseException) -> None:
     is_main = threading.current_thread() is threading.main_thread()
     # A library's helper thread or probing subprocess may fail without harm.
     if out_of_memory or any(map(sites.is_users, files)) or (is_main and "torch" in sys.modules):
-        first_line = str(error).strip().partition("\n")[0][:_MAX_ERROR_LENGTH].rstrip(".")
-        summary = ": ".join(filter(None, (type(error).__name__, first_line)))
+        lines = str(error).strip().splitlines() or [""]
+        # An error from a worker or a spawned rank introduces that one's traceback.
+        gist = lines[-1] if "Traceback (most recent call last):" in "".join(lines[1:3]) else lines[0]
+        summary = ": ".join(filter(None, (type(error).__name__, gist[:_MAX_ERROR_LENGTH].rstrip("."))))
         virtual_gpu.record("crashed", {"error": summary, "out_of_memory": out_of_memory})
 
 
