@@ -25,17 +25,13 @@ pub fn resolve(typed: &[OsString], python: &Path) -> Result<Vec<OsString>, Error
     };
     let path = Path::new(first);
     let start: Vec<OsString> = match path.extension().and_then(|extension| extension.to_str()) {
-        Some("ipynb") => {
-            return Err(Error::Usage(
-                "A notebook can't be rehearsed. Export it with `jupyter nbconvert --to script`.".into(),
-            ));
-        }
-        Some("py") if !path.is_file() => {
+        Some("py" | "ipynb") if !path.is_file() => {
             return Err(Error::Usage(format!(
                 "There is no script {path:?}. Check its name and the working folder."
             )));
         }
         Some("py") => vec![python.into(), first.clone()],
+        Some("ipynb") => vec![python.into(), "-m".into(), "dryfit.rehearsal.notebook".into(), first.clone()],
         _ if !path.is_file() => vec![first.clone()],
         _ if is_program(path) => vec![Path::new(".").join(path).into()],
         Some("sh" | "bash") => vec!["bash".into(), first.clone()],

@@ -98,11 +98,12 @@ pub fn of(run: &Run, folder: &RunFolder) -> Vec<(OsString, OsString)> {
         let theirs = variables.entry(name.into()).or_default();
         *theirs = joined(ours.as_os_str(), theirs);
     }
+    variables.insert("DRYFIT_PYTHON".into(), run.installation.python.clone().into());
     // So that `torchrun` and the like are found even if dryfit's environment isn't activated.
     if let Some((path, programs)) =
         variables.get_mut(OsStr::new("PATH")).zip(run.installation.python.parent())
     {
-        *path = joined(path, programs.as_os_str());
+        *path = joined(folder.programs().as_os_str(), &joined(path, programs.as_os_str()));
     }
     variables.into_iter().collect()
 }

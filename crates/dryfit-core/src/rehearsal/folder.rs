@@ -10,6 +10,11 @@ use super::Installation;
 /// The names that programs open the driver and NVML by. The first is the one that is preloaded.
 const LIBRARY_NAMES: [&str; 4] = ["libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so"];
 
+/// The preloaded library has its code, and any program will do to call it.
+const NVIDIA_SMI: &str = r#"#!/bin/sh
+exec "$DRYFIT_PYTHON" -ISc 'import ctypes, sys; sys.exit(ctypes.CDLL(None).dryfit_nvidia_smi())' -- "$@"
+"#;
+
 pub struct RunFolder(TempDir);
 
 #[cfg(unix)]
@@ -20,6 +25,13 @@ fn link(original: &Path, link: PathBuf) -> io::Result<()> {
 #[cfg(not(unix))]
 fn link(_: &Path, _: PathBuf) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+fn write_program(path: &Path, text: &str) -> io::Result<()> {
+    fs::write(path, text)?;
+    #[cfg(unix)]
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    Ok(())
 }
 
 impl RunFolder {
@@ -33,13 +45,14 @@ impl RunFolder {
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let folder = Self(builder.prefix("dryfit-").tempdir_in(parent)?);
-        for part in [folder.trace(), folder.scratch(), folder.libraries()] {
+        for part in [folder.trace(), folder.scratch(), folder.libraries(), folder.programs()] {
             fs::create_dir(part)?;
         }
         for name in LIBRARY_NAMES {
             link(&installation.virtual_gpu, folder.libraries().join(name))?;
         }
         link(&installation.startup, folder.startup())?;
+        write_program(&folder.programs().join("nvidia-smi"), NVIDIA_SMI)?;
         Ok(folder)
     }
 
@@ -59,6 +72,10 @@ impl RunFolder {
 
     pub fn libraries(&self) -> PathBuf {
         self.path().join("lib")
+    }
+
+    pub fn programs(&self) -> PathBuf {
+        self.path().join("bin")
     }
 
     pub fn preload(&self) -> PathBuf {

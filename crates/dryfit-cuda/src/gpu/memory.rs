@@ -29,7 +29,7 @@ const ADDRESSES: Range<usize> = 0x0100_0000_0000..0x4000_0000_0000;
 pub enum Kind {
     /// A `cudaMalloc` segment on the device with this ordinal.
     Segment(c_int),
-    /// Address space for an expandable segment.
+    /// Address space for an expandable segment, or managed memory.
     Reservation(c_int),
     Pinned,
 }

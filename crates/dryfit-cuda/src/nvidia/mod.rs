@@ -15,4 +15,5 @@ mod driver;
 mod nccl;
 mod nvml;
 mod runtime;
+mod smi;
 mod unsupported;

@@ -40,6 +40,15 @@ export! {
         Ok(())
     }
 
+    fn cudaMallocManaged | cuMemAllocManaged(address: Out<usize>, bytes: usize) {
+        recorder::caveat(
+            "Managed memory, such as a paged optimizer's state, is not counted: it moves to the host when the card \
+             is full, which slows the run.",
+        );
+        address.set(remembered(memory::allocate_uncharged(bytes, Kind::Reservation(devices::current())))?);
+        Ok(())
+    }
+
     fn cudaHostRegister | cuMemHostRegister_v2(address: usize, bytes: usize) {
         memory::register_pinned(address..address + bytes);
         Ok(())
@@ -100,6 +109,8 @@ export! {
     }
 }
 
+succeed! { cudaMemPrefetchAsync cudaMemPrefetchAsync_v2 cudaMemAdvise cudaMemAdvise_v2 }
+
 // A module's own variables are part of the overhead, and only kernels read them.
 succeed! { cudaMemcpyToSymbol cudaMemcpyToSymbolAsync }
 
@@ -107,7 +118,6 @@ refuse! { NOT_SUPPORTED, "the cudaMallocAsync allocator":
     cudaMallocAsync cudaMallocFromPoolAsync cudaDeviceGetDefaultMemPool cudaMemPoolCreate cuMemAllocAsync
     cuMemAllocFromPoolAsync
 }
-refuse! { NOT_SUPPORTED, "managed memory": cudaMallocManaged cuMemAllocManaged }
 refuse! { NOT_SUPPORTED, "pitched memory and CUDA arrays":
     cudaMallocPitch cudaMalloc3D cudaMallocArray cudaMalloc3DArray cuMemAllocPitch_v2 cuArrayCreate_v2 cuArray3DCreate_v2
 }

@@ -1,0 +1,174 @@
+"""A small training job for each library: `jobs.py NAME`. A docstring names the packages, then the job."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+JOBS: dict[str, Callable[[], None]] = {}
+DECODER = "HuggingFaceTB/SmolLM2-135M"
+
+
+def job(function: Callable[[], None]) -> Callable[[], None]:
+    JOBS[function.__name__] = function
+    return function
+
+
+def train(model: Any, loss: Callable[[], Any], optimizer: Any = None) -> None:
+    import torch
+
+    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+    optimizer = (optimizer or torch.optim.AdamW)(weights)
+    for _ in range(3):
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def tokens() -> Any:
+    import torch
+
+    return torch.randint(1000, (4, 256)).cuda()
+
+
+def train_decoder(model: Any, optimizer: Any = None) -> None:
+    ids = tokens()
+    train(model, lambda: model(input_ids=ids, labels=ids).loss, optimizer)
+
+
+def decoder(**options: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(DECODER, device_map="cuda:0", **options)
+
+
+def with_lora(model: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(target_modules="all-linear"))
+
+
+def train_quantized(bits: int) -> None:
+    from peft import prepare_model_for_kbit_training
+    from transformers import BitsAndBytesConfig
+
+    config: Any = BitsAndBytesConfig
+    prepare: Any = prepare_model_for_kbit_training
+    train_decoder(with_lora(prepare(decoder(quantization_config=config(**{f"load_in_{bits}bit": True})))))
+
+
+@job
+def lora() -> None:
+    """peft transformers: LoRA, with gradient checkpointing"""
+    model = decoder()
+    model.gradient_checkpointing_enable()
+    train_decoder(with_lora(model))
+
+
+@job
+def four_bits() -> None:
+    """bitsandbytes peft: QLoRA on 4-bit weights"""
+    train_quantized(4)
+
+
+@job
+def eight_bits() -> None:
+    """bitsandbytes peft: LoRA on 8-bit weights"""
+    train_quantized(8)
+
+
+@job
+def eight_bit_adam() -> None:
+    """bitsandbytes: AdamW8bit"""
+    import bitsandbytes
+
+    train_decoder(decoder(), bitsandbytes.optim.AdamW8bit)
+
+
+@job
+def paged_adam() -> None:
+    """bitsandbytes: PagedAdamW8bit"""
+    import bitsandbytes
+
+    train_decoder(decoder(), bitsandbytes.optim.PagedAdamW8bit)
+
+
+@job
+def supervised_fine_tuning() -> None:
+    """trl: SFTTrainer"""
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows = Dataset.from_dict({"text": ["Measure twice. " * (5 + row) for row in range(24)]})
+    SFTTrainer(decoder(), SFTConfig(tempfile.mkdtemp(), num_train_epochs=1), train_dataset=rows).train()
+
+
+@job
+def experts() -> None:
+    """transformers: A mixture of experts (Mixtral)"""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=2)
+    build: Any = AutoModelForCausalLM.from_config
+    train_decoder(build(config).cuda())
+
+
+@job
+def generation() -> None:
+    """transformers: `generate()`, to its full length"""
+    assert decoder().generate(tokens(), max_new_tokens=16).shape == (4, 256 + 16)
+
+
+@job
+def sentences() -> None:
+    """sentence-transformers: A bi-encoder with in-batch negatives"""
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    batch = model.tokenizer(["a joint " * row for row in range(1, 33)], padding=True, return_tensors="pt")
+
+    def loss() -> Any:
+        first, second = model(dict(batch.to("cuda")))["sentence_embedding"].chunk(2)
+        return torch.nn.functional.cross_entropy(first @ second.T, torch.arange(16).cuda())
+
+    train(model, loss)
+
+
+@job
+def images() -> None:
+    """timm: ConvNeXt"""
+    import timm
+    import torch
+
+    model = timm.create_model("convnext_atto").cuda()
+    train(model, lambda: model(torch.rand(8, 3, 224, 224).cuda()).mean())
+
+
+@job
+def detection() -> None:
+    """torchvision: Faster R-CNN"""
+    import torch
+    from torchvision.models.detection import fasterrcnn_resnet50_fpn
+
+    model = fasterrcnn_resnet50_fpn(weights_backbone=None, min_size=320).cuda()
+    target = {"boxes": torch.tensor([[20.0, 30, 200, 220]]).cuda(), "labels": torch.tensor([1]).cuda()}
+    train(model, lambda: sum(model([torch.rand(3, 320, 320).cuda()], [target]).values()))
+
+
+@job
+def monitoring() -> None:
+    """nvidia-ml-py: pynvml and `nvidia-smi`"""
+    import subprocess
+
+    import pynvml
+
+    kept = tokens()
+    pynvml.nvmlInit()
+    used = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    assert kept.nbytes < used and int(subprocess.check_output(query)) == used >> 20
+
+
+if __name__ == "__main__":
+    JOBS[sys.argv[1]]()
