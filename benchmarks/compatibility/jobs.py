@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 JOBS: dict[str, Callable[[], None]] = {}
-DECODER = "HuggingFaceTB/SmolLM2-135M"
+DECODER = "distilbert/distilgpt2"
 
 
 def job(function: Callable[[], None]) -> Callable[[], None]:
@@ -167,7 +167,7 @@ def monitoring() -> None:
     pynvml.nvmlInit()
     used = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    assert kept.nbytes < used and int(subprocess.check_output(query)) == used >> 20
+    assert kept.nbytes >> 20 < int(subprocess.check_output(query)) == used >> 20
 
 
 if __name__ == "__main__":
