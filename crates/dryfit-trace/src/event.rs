@@ -116,6 +116,10 @@ pub enum Event {
     /// The variables that hold tensors now. With only garbage in it, it adds to the census before.
     Census(Vec<Holder>),
     Remedied(Remedied),
+    /// The bytes of large weights on the CPU that a real run would have filled by now.
+    Unfilled(u64),
+    /// The bytes of the C heap in use, just after a step.
+    Heap(u64),
     Note {
         note: Note,
         site: Option<u32>,

@@ -16,5 +16,5 @@ pub use event::{Category, Event, Note, Phase, Site, Tensor};
 pub use evidence::{Holder, Padded};
 pub use log::{Reader, Writer};
 pub use lookahead::{BatchSizes, Plan, Probed, Probes, Reading, Skip, Suspect};
-pub use machine::{MAX_DEVICES, Machine, RUN_FOLDER_VARIABLE};
+pub use machine::{DEVICE_ADDRESSES, MAX_DEVICES, Machine, RUN_FOLDER_VARIABLE};
 pub use remedy::{Remedied, Remedy};

@@ -11,6 +11,9 @@ pub const RUN_FOLDER_VARIABLE: &str = "DRYFIT_RUN_FOLDER";
 /// The most cards in one virtual machine.
 pub const MAX_DEVICES: usize = 16;
 
+/// Where the virtual GPU keeps its memory, well away from anything else in a process.
+pub const DEVICE_ADDRESSES: std::ops::Range<u64> = 0x0100_0000_0000..0x4000_0000_0000;
+
 const FILE: &str = "machine.json";
 
 /// `count` identical cards.

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     gpus: int
     world_size: int | None
     memory: str | int | None
+    ram: str | int | None
     steps: int | None
     all: bool
     time_limit: float | None
@@ -51,6 +52,7 @@ def rehearse(
     gpus: int = 1,
     world_size: int | None = None,
     memory: str | int | None = None,
+    ram: str | int | None = None,
     steps: int | None = None,
     all: bool = False,
     time_limit: float | None = None,
@@ -76,7 +78,18 @@ def rehearse(
     outcome = run(
         [os.fsdecode(word) if isinstance(word, (bytes, os.PathLike)) else str(word) for word in words],
         Options(
-            gpu, gpus, world_size, memory, steps, all, time_limit, strict, unprotected, try_fixes, no_weights
+            gpu,
+            gpus,
+            world_size,
+            memory,
+            ram,
+            steps,
+            all,
+            time_limit,
+            strict,
+            unprotected,
+            try_fixes,
+            no_weights,
         ),
         Progress(),
     )
@@ -140,6 +153,7 @@ def _checked(options: Options) -> dict[str, object]:
         **{name: bool(getattr(options, name)) for name in _SWITCHES},
         "gpu": _as_text(options.gpu),
         "memory": None if options.memory is None else _as_text(options.memory),
+        "ram": None if options.ram is None else _as_text(options.ram),
     }
 
 

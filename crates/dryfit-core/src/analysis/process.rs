@@ -8,6 +8,7 @@ use dryfit_trace::{Category, Event, Holder, Note, Phase, Probed, Remedied, Site,
 use super::batch_sizes::Passes;
 use super::device::{Device, Origin, PendingOrigin};
 use super::failures::{Failure, Failures};
+use super::host::Host;
 use super::keeping::{Keeping, Leak, Variable};
 use super::padding::Padding;
 use super::skips::Skips;
@@ -49,6 +50,7 @@ pub struct Process {
     pub crash: Option<Crash>,
     pub finished: bool,
     pub exited: bool,
+    pub host: Host,
     pub turns: Turns,
     pub keeping: Keeping,
     pub padding: Padding,
@@ -144,6 +146,10 @@ impl Process {
                 }
                 self.crash = Some(Crash { error, out_of_memory });
             }
+            Event::Unfilled(bytes) => {
+                (self.host.unfilled, self.host.unfilled_peak) = (bytes, self.host.unfilled_peak.max(bytes));
+            }
+            Event::Heap(bytes) => self.host.weigh_heap(self.steps, bytes),
             Event::Step => self.end_step(),
             Event::LookingAhead => self.skips.have_begun = true,
             Event::Reading(reading) => self.skips.read(reading),

@@ -6,6 +6,7 @@ mod case;
 mod ddp_buckets;
 mod fragmentation;
 mod hoard;
+pub(crate) mod host_memory;
 mod huge_allocation;
 pub(crate) mod idle_gpus;
 mod kept_graph;

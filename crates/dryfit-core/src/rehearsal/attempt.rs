@@ -15,6 +15,7 @@ pub struct Attempt<'a> {
     pub gpu: Gpu,
     run: Run<'a>,
     strict: bool,
+    ram: Option<u64>,
     derailment: Option<String>,
 }
 
@@ -35,7 +36,13 @@ impl<'a> Attempt<'a> {
             is_silent: false,
             replayed_step: None,
         };
-        Ok(Self { gpu, run, strict: request.strict, derailment: None })
+        Ok(Self {
+            gpu,
+            run,
+            strict: request.strict,
+            ram: request.ram.as_deref().map(size::parse).transpose()?,
+            derailment: None,
+        })
     }
 
     /// Drops the script's output.
@@ -67,6 +74,7 @@ impl<'a> Attempt<'a> {
 
     pub fn report(&self, seen: &Observation, replay: Option<&Observation>) -> Report {
         let mut report = verdict::report(self.gpu.clone(), seen, replay, self.strict);
+        verdict::host::add_to(&mut report, seen, self.ram);
         let is_unsettled = report.reason.is_none() && report.ran_to_its_end != Some(true);
         if let Some(error) = self.derailment.as_ref().filter(|_| is_unsettled) {
             report.caveats.insert(0, format!(

@@ -11,6 +11,7 @@ mod fixes;
 mod folder;
 pub mod largest;
 mod progress;
+mod ram;
 mod run;
 mod stopping;
 pub mod supervisor;
@@ -33,6 +34,8 @@ pub struct Request {
     /// Rehearse rank 0 of this many, in one process.
     pub world_size: Option<u64>,
     pub memory: Option<String>,
+    /// The real machine's, if it is to be judged.
+    pub ram: Option<String>,
     pub length: Length,
     /// Look-ahead's time limit, in seconds.
     pub time_limit: Option<f64>,

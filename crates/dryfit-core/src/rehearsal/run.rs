@@ -9,6 +9,7 @@ use dryfit_trace::{Machine, Plan, Reader};
 
 use super::caches::Caches;
 use super::folder::RunFolder;
+use super::ram::Sampler;
 use super::stopping::{Length, Stopper};
 use super::supervisor::{Orders, Outcome};
 use super::{Installation, Watcher, environment, progress};
@@ -64,7 +65,8 @@ impl Run<'_> {
         let supervisor = self
             .start(&folder)
             .map_err(|error| Error::Fault(format!("the supervisor didn't start: {error}")))?;
-        let (processes, stop) = self.watch(supervisor, &folder, watcher).map_err(temporary)?;
+        let mut ram = Sampler::default();
+        let (processes, stop) = self.watch(supervisor, &folder, &mut ram, watcher).map_err(temporary)?;
         let end = match (Outcome::load(folder.path()), stop) {
             (Some(Outcome::NotRun(why)), _) => return Err(Error::Usage(why)),
             (_, Some(End::Interrupted)) => End::Interrupted,
@@ -79,6 +81,7 @@ impl Run<'_> {
             processes,
             end,
             has_looked_ahead: self.plan.reads_on,
+            host_peak: ram.peak,
             world_size: self.machine.world_size,
         })
     }
@@ -112,6 +115,7 @@ impl Run<'_> {
         &self,
         mut supervisor: Supervisor,
         folder: &RunFolder,
+        ram: &mut Sampler,
         watcher: &mut dyn Watcher,
     ) -> io::Result<(Vec<Process>, Option<End>)> {
         let mut reader = Reader::new(&folder.trace());
@@ -131,6 +135,7 @@ impl Run<'_> {
                 break Some(End::Interrupted);
             }
             read(&mut processes)?;
+            ram.look(supervisor.0.id(), &processes);
             let stop = stopper.look(&processes, start.elapsed());
             if has_ended || stop.is_some() {
                 break stop;

@@ -39,6 +39,8 @@ pub struct Report {
     pub tight: Option<bool>,
     pub needed_bytes: Option<u64>,
     pub host_peak_bytes: Option<u64>,
+    /// For each step.
+    pub host_growth_bytes: Option<u64>,
     pub oom: Option<OutOfMemory>,
     pub breakdown: Option<Breakdown>,
     pub findings: Vec<Finding>,
@@ -247,6 +249,11 @@ impl Report {
         match (self.source, self.verdict, self.tight == Some(true)) {
             (Source::Rehearsal, Verdict::Fits, false) => format!("fits on {card}"),
             (Source::Rehearsal, Verdict::Fits, true) => format!("fits on {card}, but it is tight"),
+            (Source::Rehearsal, Verdict::Oom, _)
+                if self.findings.first().is_some_and(|it| it.cause == Cause::HostMemory) =>
+            {
+                "does not fit in the machine's RAM".into()
+            }
             (Source::Rehearsal, Verdict::Oom, false) => format!("does not fit on {card}"),
             (Source::Rehearsal, Verdict::Oom, true) => format!("does not fit on {card}, though it is close"),
             (Source::Rehearsal, Verdict::Unknown, _) => format!("no verdict for {card}"),

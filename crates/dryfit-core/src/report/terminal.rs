@@ -132,6 +132,12 @@ impl Report {
                 .map(|device| format!("{}: {}", device.index, show(device.peak_allocated_bytes)));
             page.labelled("per GPU", &peaks.collect::<Vec<_>>().join(", "));
         }
+        if let Some(ram) = self.host_peak_bytes {
+            let growth = self.host_growth_bytes.filter(|bytes| *bytes > 0);
+            let growth =
+                growth.map(|bytes| format!(", growing by {} a step", show(bytes))).unwrap_or_default();
+            page.labelled("host RAM", &format!("about {}{growth}", show(ram)));
+        }
         if let Some(headroom) = self.headroom_bytes {
             let remark =
                 if self.tight == Some(true) { ", which is within this rehearsal's error" } else { "" };

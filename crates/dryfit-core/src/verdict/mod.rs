@@ -4,13 +4,14 @@ pub mod breakdown;
 mod caveats;
 mod coverage;
 mod growth;
+pub mod host;
 mod judgement;
 #[cfg(test)]
 mod tests;
 
 use dryfit_trace::Note;
 
-use crate::analysis::{Device, Failure, Focus, Process};
+use crate::analysis::{Device, Failure, Focus, HostPeak, Process};
 use crate::findings::{self, Cause, Subject, idle_gpus, long_sample, wrong_device};
 use crate::report::{self, Basis, Blame, DevicePeaks, Gpu, OutOfMemory, Report, Verdict};
 
@@ -36,6 +37,7 @@ pub struct Observation {
     pub processes: Vec<Process>,
     pub end: End,
     pub has_looked_ahead: bool,
+    pub host_peak: Option<HostPeak>,
     /// If set, its one rank stood for this many.
     pub world_size: Option<u64>,
 }

@@ -43,7 +43,7 @@ fn crash(out_of_memory: bool) -> Vec<Event> {
 fn observe(parts: &[Vec<Event>], end: End) -> Observation {
     let mut process = Process::new(None);
     parts.concat().into_iter().for_each(|event| process.receive(event));
-    Observation { processes: vec![process], end, has_looked_ahead: false, world_size: None }
+    Observation { processes: vec![process], end, has_looked_ahead: false, host_peak: None, world_size: None }
 }
 
 fn reported(seen: &Observation, replay: Option<&Observation>, strict: bool) -> Report {

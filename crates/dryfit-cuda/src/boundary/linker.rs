@@ -56,6 +56,14 @@ pub fn loaded_runtime_version() -> Option<c_int> {
     (status == 0).then_some(version)
 }
 
+/// What malloc has handed out. glibc can tell since 2.33.
+pub fn heap_bytes() -> Option<usize> {
+    let address = symbol_in(c"libc.so.6", c"mallinfo2")?;
+    // SAFETY: this is mallinfo2's signature.
+    let heap = unsafe { transmute::<usize, extern "C" fn() -> libc::mallinfo2>(address)() };
+    Some(heap.uordblks + heap.hblkhd)
+}
+
 /// One of c10's memory reporters, in the library that defines it.
 pub fn c10_symbol(name: &CStr) -> Option<usize> {
     symbol_in(c"libc10.so", name)

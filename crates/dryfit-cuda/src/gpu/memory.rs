@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use dryfit_trace::{Event, Note};
+use dryfit_trace::{DEVICE_ADDRESSES, Event, Note};
 
 use super::knowledge::Level;
 use super::ledger::{Holding, Ledger};
@@ -23,7 +23,7 @@ const OUT_OF_MEMORY: c_int = 2;
 
 /// PyTorch breaks ties between free blocks by address. Handing out addresses downwards from a
 /// fixed one makes rehearsals repeatable.
-const ADDRESSES: Range<usize> = 0x0100_0000_0000..0x4000_0000_0000;
+const ADDRESSES: Range<usize> = DEVICE_ADDRESSES.start as usize..DEVICE_ADDRESSES.end as usize;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -110,7 +110,9 @@ impl Memory {
         let below = |top: usize| top.checked_sub(bytes.next_multiple_of(GRANULARITY));
         let hint = below(self.next_address).filter(|hint| ADDRESSES.contains(hint));
         self.next_address = hint.or(below(ADDRESSES.end)).unwrap_or(0);
-        let pages = Pages::map(bytes, self.next_address).map_err(|error| {
+        // Pinned memory is the host's, and counts as RAM by lying elsewhere.
+        let hint = if kind == Kind::Pinned { 0 } else { self.next_address };
+        let pages = Pages::map(bytes, hint).map_err(|error| {
             // The card had room, so this must not pass for the card being full.
             recorder::note(Note::Setup(format!(
                 "The system refused {bytes} bytes of address space for the virtual GPU ({error}). \

@@ -1,9 +1,11 @@
 //! The Python hooks' access to the trace and to known values. `virtual_gpu.py` is the other side.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use dryfit_trace::Note;
+use dryfit_trace::{Event, Note};
 
+use crate::boundary::linker;
 use crate::boundary::pointers::{In, Out, Text};
 use crate::gpu::knowledge::{self, Level, View};
 use crate::gpu::{memory, recorder};
@@ -16,9 +18,24 @@ fn view(layout: &In<i64>) -> View {
     View::new(words[0] as usize, words[1] as usize, sizes, strides)
 }
 
+/// It walks the heap's free lists, so only the first steps pay for it.
+fn weigh_heap() {
+    const WEIGHED_STEPS: u32 = 64;
+    static STEPS: AtomicU32 = AtomicU32::new(0);
+    if let Some(bytes) =
+        (STEPS.fetch_add(1, Ordering::Relaxed) < WEIGHED_STEPS).then(linker::heap_bytes).flatten()
+    {
+        recorder::record(&Event::Heap(bytes as u64));
+    }
+}
+
 export_value! {
     fn dryfit_record(json: Text) -> () {
         match serde_json::from_str(&json.read()) {
+            Ok(Event::Step) => {
+                recorder::record(&Event::Step);
+                weigh_heap();
+            }
             Ok(event) => recorder::record(&event),
             Err(error) => recorder::note(Note::Fault(format!("the hooks sent a malformed event: {error}"))),
         }

@@ -15,12 +15,14 @@ from torch import nn
 from dryfit._torch_private.dispatch import run_on_cpu
 from dryfit._torch_private.tensors import unobserved
 from dryfit.rehearsal.weights import files
+from dryfit.rehearsal.weights.debt import Debt
 
 MIN_ITEMS = 1 << 20
 """A smaller tensor is filled sooner than the generator could jump past it."""
 
 # They are attributes of the storage, so that they end with it.
 _RECIPE, _IS_WEIGHT, _HAS_HOLES = "_dryfit_recipe", "_dryfit_is_weight", "_dryfit_has_holes"
+_DEBT = "_dryfit_debt"
 
 
 class Layout(NamedTuple):
@@ -102,6 +104,8 @@ def recipe_of(storage: torch.UntypedStorage | None) -> Recipe | None:
 
 def set_recipe(storage: torch.UntypedStorage, recipe: Recipe | None) -> None:
     setattr(storage, _RECIPE, recipe)
+    if recipe is None or getattr(storage, _DEBT, None) is None:
+        setattr(storage, _DEBT, recipe and Debt(recipe.size))
 
 
 def mark_as_weight(storage: torch.UntypedStorage) -> None:
