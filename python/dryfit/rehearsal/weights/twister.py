@@ -6,6 +6,8 @@ term.
 """
 
 import functools
+import random
+import re
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +21,8 @@ _TWIST = 0x9908B0DF
 _LOW_BITS = 31
 # The second highest term of the polynomial is this far below the highest.
 _GAP = WORDS - 1
-_SUMMED_AT_ONCE = 256
+_GROUP = 3
+_SUMMED_AT_ONCE = 128
 
 
 def advance(block: Words, used: int, count: int) -> tuple[Words, int]:
@@ -28,37 +31,54 @@ def advance(block: Words, used: int, count: int) -> tuple[Words, int]:
     jumped = max(count // WORDS - 1, 0) * WORDS
     if jumped > _DEGREE:
         block, count = _jump(block, jumped), count - jumped
-    blocks, rest = divmod(used + count - 1, WORDS)
-    return _continued(block, blocks * WORDS)[-WORDS:], rest + 1
+    generator = _drawing_from(block)
+    generator.getrandbits(32 * (used + count))
+    *words, used = generator.getstate()[1]
+    return np.array(words, np.uint32), used
 
 
-def _continued(block: Words, count: int) -> Words:
-    """The block and the `count` words after it."""
-    words = np.concatenate([block, np.empty(count, np.uint32)])
-    for start in range(0, count, WORDS - _MIDDLE):
-        end = min(start + WORDS - _MIDDLE, count)
-        mixed = (words[start:end] >> _LOW_BITS << _LOW_BITS) | (words[start + 1 : end + 1] << 1 >> 1)
-        twisted = (mixed >> 1) ^ ((mixed & 1) * np.uint32(_TWIST))
-        words[start + WORDS : end + WORDS] = words[start + _MIDDLE : end + _MIDDLE] ^ twisted
-    return words
+def _drawing_from(block: Words) -> random.Random:
+    """Python's generator is the same one."""
+    generator = random.Random(0)
+    generator.setstate((generator.VERSION, (*block.tolist(), 0), None))
+    return generator
 
 
 def _jump(block: Words, count: int) -> Words:
     """The low bits of the result's first word are wrong. The next block doesn't depend on them."""
-    states = np.lib.stride_tricks.sliding_window_view(_continued(block, _DEGREE), WORDS)
-    terms, total = _terms_of_power(count), np.zeros(WORDS, np.uint32)
-    for start in range(0, len(terms), _SUMMED_AT_ONCE):
-        total ^= np.bitwise_xor.reduce(states[terms[start : start + _SUMMED_AT_ONCE]])
-    return total
+    length = _DEGREE + WORDS + 2 * _GROUP
+    drawn = np.frombuffer(_drawing_from(block).getrandbits(32 * length).to_bytes(4 * length, "little"), "<u4")
+    # Terms are taken a few at a time, from a table of the sums of neighbours.
+    sums = np.zeros((1 << _GROUP, length - _GROUP), np.uint32)
+    for bit in range(_GROUP):
+        np.bitwise_xor(sums[: 1 << bit], drawn[bit : bit - _GROUP], out=sums[1 << bit : 2 << bit])
+    states = np.lib.stride_tricks.sliding_window_view(sums, WORDS, axis=1)
+    total = np.zeros(WORDS, np.uint32)
+    for patterns, places in _terms_of_power(count):
+        total ^= np.bitwise_xor.reduce(states[patterns, places])
+    return _untempered(total)
+
+
+def _untempered(words: Words) -> Words:
+    """Undoes the scrambling of drawn words. That is linear too, so it can wait until they are summed."""
+    words = words ^ (words >> 18)
+    words ^= (words << 15) & np.uint32(0xEFC60000)
+    plain = words
+    for _ in range(4):
+        plain = words ^ ((plain << 7) & np.uint32(0x9D2C5680))
+    return plain ^ (plain >> 11) ^ (plain >> 22)
 
 
 @functools.cache
-def _terms_of_power(exponent: int) -> NDArray[np.intp]:
+def _terms_of_power(exponent: int) -> list[NDArray[np.intp]]:
+    """In batches: the bits of each group of terms, and the lowest exponent in it."""
     power = 1
     for bit in f"{exponent:b}":
         # Over GF(2), squaring only spreads the bits out.
         power = _reduced(int(f"{power:b}", 4) << int(bit))
-    return np.flatnonzero([bit == "1" for bit in reversed(f"{power:b}")])
+    groups = re.finditer(f"1.{{,{_GROUP - 1}}}", f"{power:b}"[::-1])
+    terms = np.array([(int(group[0][::-1], 2), group.start()) for group in groups])
+    return np.array_split(terms.T, len(terms) // _SUMMED_AT_ONCE + 1, axis=1)
 
 
 def _reduced(polynomial: int) -> int:
