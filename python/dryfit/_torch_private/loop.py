@@ -29,6 +29,12 @@ def around_backward(wrap: Callable[[Callable[[], Any]], Any]) -> None:
     autograd._engine_run_backward = run_wrapped
 
 
+def is_in_backward_of(name: str) -> bool:
+    """Whether this thread is running an autograd node of that name."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return node is not None and node.name() == name
+
+
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 

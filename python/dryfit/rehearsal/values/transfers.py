@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dryfit._torch_private.loop import is_in_backward_of
 from dryfit._torch_private.tensors import unobserved
 from dryfit.rehearsal.evidence import padding
 from dryfit.rehearsal.hooks import labels
@@ -38,7 +39,7 @@ def copy(call: Call) -> Any:
                 target, memory.on_host(source), level if memory.is_float(target) else max(level, INVENTED)
             )
     else:
-        memory.set_level(target, UNKNOWN)
+        memory.set_level(_with_gaps(target) if _is_slice_of_gradient(target) else target, UNKNOWN)
     if not source.is_cuda and not call.is_nested:
         inventions.seen_sizes.update(target.shape)
         labels.label("inputs", target)
@@ -50,6 +51,18 @@ def copy(call: Call) -> Any:
                 stand_ins.fill_on_host(target)
             inventions.were_read(target)
     return result
+
+
+def _is_slice_of_gradient(target: torch.Tensor) -> bool:
+    """A slice's backward writes into zeros. To remember those between its rows would be slow, and no use."""
+    is_large = target.is_cuda and target.is_floating_point() and target.numel() > memory.MAX_KEPT_WEIGHTS
+    return is_large and is_in_backward_of("SliceBackward0")
+
+
+def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    items = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    with unobserved():
+        return tensor.as_strided((items,), (1,))
 
 
 def _saves_large_weight(call: Call) -> bool:
