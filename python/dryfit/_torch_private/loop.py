@@ -31,7 +31,7 @@ def around_backward(wrap: Callable[[Callable[[], Any]], Any]) -> None:
 
 def is_in_backward_of(name: str) -> bool:
     """Whether this thread is running an autograd node of that name."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return node is not None and node.name() == name
 
 

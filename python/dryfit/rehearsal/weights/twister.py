@@ -8,6 +8,7 @@ term.
 import functools
 import random
 import re
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,7 +60,7 @@ def _jump(block: Words, count: int) -> Words:
     return _untempered(total)
 
 
-def _untempered(words: Words) -> Words:
+def _untempered(words: NDArray[Any]) -> Words:
     """Undoes the scrambling of drawn words. That is linear too, so it can wait until they are summed."""
     words = words ^ (words >> 18)
     words ^= (words << 15) & np.uint32(0xEFC60000)
