@@ -36,7 +36,7 @@ pub fn find(case: &Case) -> Option<Finding> {
         ("Evaluation's activations", "Evaluate in smaller batches, which changes no result.", None)
     } else {
         (
-            "The activations of a pass, most of them kept for backward,",
+            "Activations kept for backward, with its temporaries,",
             "dryfit.chunk runs any batch in pieces, for any loss and with the whole batch's gradient; for a loss \
              that is a mean over rows, dryfit.backward does so without recomputing, as do the drop-ins for \
              Trainer and Lightning. A smaller batch changes the experiment, and `dryfit max` finds the largest that fits.",

@@ -68,7 +68,9 @@ def _indices(entry: Entry) -> list[int]:
 def _chance_of_drawing(sampler: Any, index: int) -> float | None:
     """That an epoch has this row in a full batch."""
     # A subclass, such as Accelerate's shard of one, may draw in its own way.
-    rows = sampler.sampler if type(sampler) is BatchSampler else None
+    if type(sampler) is not BatchSampler:
+        return None
+    rows = sampler.sampler
     if not isinstance(rows, RandomSampler | WeightedRandomSampler):
         return None
     draws = len(rows) // sampler.batch_size * sampler.batch_size
