@@ -133,3 +133,25 @@ def test_an_interruption_ends_every_child_and_reports(script, tmp_path, send):
     assert report["peak_allocated_bytes"] > 0
     assert [Path("/proc", pid).exists() for pid in pids] == [False, False]
     assert not list(temporary.iterdir())
+
+
+def test_early_stopping_on_invented_metrics_is_owned_up_to(run_warm, script):
+    path = script("""
+        import lightning
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(4, 1)
+            def training_step(self, batch):
+                loss = self.layer(batch).sum()
+                self.log("loss", loss)
+                return loss
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        stop = lightning.pytorch.callbacks.EarlyStopping("loss", min_delta=10, patience=1)
+        trainer = lightning.Trainer(callbacks=stop, max_epochs=50, logger=False, enable_checkpointing=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 4)))
+    """)
+    report = run_warm("--all", path, imports=FRAMEWORKS).report
+    assert report["coverage"]["steps_run"] == 4
+    assert any("Early stopping ended the training" in caveat for caveat in report["caveats"])

@@ -12,7 +12,16 @@ import torch
 from dryfit._torch_private.loop import on_out_of_memory, when_cuda_starts
 from dryfit.rehearsal import remedies, virtual_gpu
 from dryfit.rehearsal.evidence import census, garbage
-from dryfit.rehearsal.hooks import cluster, faults, labels, operators, parallel, sites, training
+from dryfit.rehearsal.hooks import (
+    cluster,
+    early_stopping,
+    faults,
+    labels,
+    operators,
+    parallel,
+    sites,
+    training,
+)
 from dryfit.rehearsal.hooks.imports import after_import
 from dryfit.rehearsal.values import distributions
 from dryfit.rehearsal.weights import watch
@@ -25,6 +34,7 @@ _MODULE_CODE = os.path.dirname(torch.nn.modules.__file__)
 def install() -> None:
     training.install()
     remedies.install()
+    early_stopping.install()
     if torch.distributed.is_available():
         cluster.install()
         parallel.install()

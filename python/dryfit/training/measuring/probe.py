@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,13 +24,19 @@ from dryfit.training.state import own_weight_casts
 Step = Callable[[int, int], object]
 
 
+def _all_but_tuples() -> list[object]:
+    """In one C call: another thread would crash while the full list held its half-built tuple."""
+    items, twins = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    return list(itertools.compress(items, map(operator.is_not, map(type, twins), itertools.repeat(tuple))))
+
+
 class Probe:
     def __init__(self, model: Model, step: Step, *, accumulates: bool) -> None:
         self._model, self._step, self._accumulates = model, step, accumulates
         gc.collect()
         # The step may reach more than the model, such as a loss's own weights, and never names its optimizer.
         kinds = (Tensor, Optimizer)
-        found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
+        found = [item for item in _all_but_tuples() if issubclass(type(item), kinds)]
         self.optimizers = [item for item in found if isinstance(item, Optimizer)]
         leaves = [item for item in found if isinstance(item, Tensor) and item.requires_grad and item.is_leaf]
         self._gradients = {leaf: leaf.grad for leaf in (*model.trainable, *leaves)}
