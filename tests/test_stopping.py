@@ -148,7 +148,7 @@ def test_early_stopping_on_invented_metrics_is_owned_up_to(run_warm, script):
                 return loss
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters())
-        stop = lightning.pytorch.callbacks.EarlyStopping("loss", min_delta=10, patience=1)
+        stop = lightning.pytorch.callbacks.EarlyStopping("loss", mode="max", patience=1)
         trainer = lightning.Trainer(callbacks=stop, max_epochs=50, logger=False, enable_checkpointing=False)
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 4)))
     """)

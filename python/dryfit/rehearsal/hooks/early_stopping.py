@@ -36,7 +36,7 @@ def _watch(callback: type, name: str, flag: str) -> None:
         if is_stopping() and not was_stopping:
             virtual_gpu.note(
                 "caveat",
-                "Early stopping ended the training, on invented metrics. A real run may go on longer.",
+                "Early stopping ended the training, on invented metrics. A real run may go on.",
             )
         return result
 

@@ -67,7 +67,8 @@ def _untempered(words: NDArray[Any]) -> Words:
     plain = words
     for _ in range(4):
         plain = words ^ ((plain << 7) & np.uint32(0x9D2C5680))
-    return plain ^ (plain >> 11) ^ (plain >> 22)
+    untempered: Words = plain ^ (plain >> 11) ^ (plain >> 22)
+    return untempered
 
 
 @functools.cache
