@@ -16,6 +16,7 @@ PYTEST = ["--all", "--", sys.executable, "-m", "pytest", "-q", "-p", "no:cachepr
         ("test_libraries.py", "h100", True),
         ("test_values.py test_stand_ins.py", "a100-40gb", False),
         ("test_pieces.py", "t4", False),
+        ("test_compiled.py", "a100-40gb", False),
         ("test_sampler_memory.py", "t4", None),
         ("test_every_operator.py", "a100-40gb", False),
     ],

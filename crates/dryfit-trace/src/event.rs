@@ -100,6 +100,8 @@ pub enum Event {
     BackwardEnded,
     /// The script uses `dryfit.measure`, whose passes are no training steps.
     Measuring,
+    /// Whether `torch.compile` is at work, which may take minutes.
+    Compiling(bool),
     OptimizerCreated,
     /// The leading optimizer finished a step.
     Step,

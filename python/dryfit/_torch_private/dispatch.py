@@ -128,7 +128,9 @@ def run_on_cpu(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _route(keys: Any) -> tuple[Any, Any]:
     """The keys below ours, and the one whose kernel they lead to."""
     below = keys.remove(_Key.BackendSelect)
-    return _routes.setdefault(keys.raw_repr(), (below, below.highestPriorityTypeId().value))
+    # The compiler folds constants on the GPU, with its own dispatcher on.
+    backend = below.remove(_Key.PythonDispatcher).highestPriorityTypeId()
+    return _routes.setdefault(keys.raw_repr(), (below, backend.value))
 
 
 def intercept(name: str, make_handler: Callable[[Any], Handler], sparse: bool = False) -> None:

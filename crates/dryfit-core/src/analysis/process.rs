@@ -41,6 +41,7 @@ pub struct Process {
     pub backward_passes: u64,
     pub has_optimizer: bool,
     pub has_measured: bool,
+    pub is_compiling: bool,
     pub allocations: u64,
     /// Whether any pass of a model, as opposed to set-up, allocated on a card.
     pub computed_on_gpu: bool,
@@ -180,6 +181,7 @@ impl Process {
             Event::LoaderFailed => self.loader_has_failed = true,
             Event::OptimizerCreated => self.has_optimizer = true,
             Event::Measuring => self.has_measured = true,
+            Event::Compiling(is_compiling) => self.is_compiling = is_compiling,
             Event::Watching { rank } => self.rank = Some(rank),
             Event::Note { note, site } => self.notes.push((note, site)),
             Event::Finished => self.finished = true,

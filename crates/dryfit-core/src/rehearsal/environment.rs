@@ -14,10 +14,16 @@ const FIXED: &[(&str, &str)] = &[
     ("PYTHONUNBUFFERED", "1"),
     // The virtual GPU answers cuDNN's version 7 convolution calls.
     ("TORCH_CUDNN_V8_API_DISABLED", "1"),
-    // Each of these would compile or download kernels that never run. The hooks add a caveat
-    // where that could change memory.
-    ("TORCH_COMPILE_DISABLE", "1"),
+    // It would download kernels that never run. The hooks add a caveat where that could change memory.
     ("USE_HUB_KERNELS", "NO"),
+    // Inductor builds no kernels, so it needs no workers. The hooks must see each graph being made,
+    // and nothing that it chose here may reach a real run.
+    ("TORCHINDUCTOR_COMPILE_THREADS", "1"),
+    ("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"),
+    ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "0"),
+    ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"),
+    ("TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE", "0"),
+    ("TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE", "0"),
     // Experiment trackers. The hooks also overrule a script that asks for one by argument.
     ("WANDB_MODE", "disabled"),
     ("COMET_MODE", "OFFLINE"),
@@ -70,6 +76,9 @@ pub fn of(run: &Run, folder: &RunFolder) -> Vec<(OsString, OsString)> {
     }
     variables.extend(FIXED.iter().map(|(name, value)| (name.into(), value.into())));
     variables.insert(RUN_FOLDER_VARIABLE.into(), folder.trace().into());
+    for name in ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] {
+        variables.insert(name.into(), folder.generated().into());
+    }
     variables.insert(
         "DRYFIT_STEPS".into(),
         run.length.steps().map(|steps| steps.to_string()).unwrap_or_default().into(),

@@ -70,6 +70,11 @@ impl RunFolder {
         self.path().join("scratch")
     }
 
+    /// The code that compilers write.
+    pub fn generated(&self) -> PathBuf {
+        self.path().join("generated")
+    }
+
     pub fn libraries(&self) -> PathBuf {
         self.path().join("lib")
     }

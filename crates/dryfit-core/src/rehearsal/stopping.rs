@@ -79,7 +79,11 @@ impl Stopper {
     pub fn look(&mut self, processes: &[Process], now: Duration) -> Option<End> {
         let total = |count: fn(&Process) -> u64| processes.iter().map(count).sum::<u64>();
         let backward_passes = total(|process| process.backward_passes);
-        let passed = now - std::mem::replace(&mut self.last_look, now);
+        let mut passed = now - std::mem::replace(&mut self.last_look, now);
+        // The graph that is being made may be the one that doesn't fit.
+        if processes.iter().any(|process| process.is_compiling && !process.exited) {
+            passed = Duration::ZERO;
+        }
         self.since_step += passed;
         if std::mem::replace(&mut self.allocations, total(|process| process.allocations)) != self.allocations
         {
@@ -183,6 +187,14 @@ mod tests {
             });
             assert_eq!(stop.unwrap().0, second);
         }
+    }
+
+    #[test]
+    fn compiling_after_the_last_step_is_waited_for() {
+        let stop = stopped_at(Length::Steps(1), |[process, _], now| {
+            (process.steps, process.is_compiling) = (1, now <= 300);
+        });
+        assert_eq!(stop, Some((321, End::Enough)));
     }
 
     #[test]

@@ -45,16 +45,21 @@ def _handler(overload: Any) -> Callable[..., Any]:
                 faults.report(error)
             raise
         finally:
-            due = virtual_gpu.leave_operator()
-            if due & _TO_ATTRIBUTE:
-                is_recorded = torch.is_grad_enabled() and _needs_gradients(args)
-                virtual_gpu.attribute(sites.current(operator.name, is_recorded))
-            if due & _TO_DESCRIBE:
-                for tensor in flatten(result):
-                    memory.describe(tensor)
-                virtual_gpu.end_descriptions()
+            finish(operator.name, args, result)
 
     return handle
+
+
+def finish(name: str, args: tuple[Any, ...], result: Any) -> None:
+    """Leave an operator, and give the blocks that are waiting its line and their shapes."""
+    due = virtual_gpu.leave_operator()
+    if due & _TO_ATTRIBUTE:
+        is_recorded = torch.is_grad_enabled() and _needs_gradients(args)
+        virtual_gpu.attribute(sites.current(name, is_recorded))
+    if due & _TO_DESCRIBE:
+        for tensor in flatten(result):
+            memory.describe(tensor)
+        virtual_gpu.end_descriptions()
 
 
 def _needs_gradients(args: tuple[Any, ...]) -> bool:

@@ -1,22 +1,21 @@
 """Sets the hooks up: some when torch is imported, the rest when it first uses the GPU."""
 
-import functools
 import importlib.util
 import itertools
 import os
-import warnings
-from typing import Any
 
 import torch
 
 from dryfit._torch_private.loop import on_out_of_memory, when_cuda_starts
 from dryfit.rehearsal import remedies, virtual_gpu
+from dryfit.rehearsal.compiled import patches
 from dryfit.rehearsal.evidence import census, garbage
 from dryfit.rehearsal.hooks import (
     cluster,
     early_stopping,
     faults,
     labels,
+    modules,
     operators,
     parallel,
     sites,
@@ -32,6 +31,7 @@ _MODULE_CODE = os.path.dirname(torch.nn.modules.__file__)
 
 
 def install() -> None:
+    modules.install()
     training.install()
     remedies.install()
     early_stopping.install()
@@ -39,7 +39,7 @@ def install() -> None:
         cluster.install()
         parallel.install()
     watch.for_large_models()
-    _note_compilation()
+    patches.install()
     after_import("transformers.integrations.hub_kernels", _note_hub_kernels)
     after_import("dryfit.training.measure", lambda _: virtual_gpu.record("measuring"))
     when_cuda_starts(_on_cuda)
@@ -51,19 +51,6 @@ def _note_hub_kernels(_: object) -> None:
         virtual_gpu.note(
             "caveat", "Transformers' Hub kernels were switched off. With them, memory may differ."
         )
-
-
-def _note_compilation() -> None:
-    compile = torch.compile
-    # It warns of our own module hooks.
-    warnings.filterwarnings("ignore", message="Using `torch.compile.module.` when there are global hooks")
-
-    @functools.wraps(compile)
-    def compile_eagerly(*args: Any, **kwargs: Any) -> Any:
-        virtual_gpu.note("caveat", "torch.compile was rehearsed eagerly. Compiled code often needs less.")
-        return compile(*args, **kwargs)
-
-    torch.compile = compile_eagerly
 
 
 @faults.contained

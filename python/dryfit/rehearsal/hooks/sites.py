@@ -12,6 +12,7 @@ Place = tuple[str, int]
 _DRYFIT = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _HOOKS = tuple(f"{_DRYFIT}{folder}{os.sep}" for folder in ("rehearsal", "_torch_private"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_GENERATED = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "<"
 
 
 class _Running(threading.local):
@@ -42,7 +43,7 @@ def is_hook(file: str) -> bool:
 
 
 def is_users(file: str) -> bool:
-    is_library = file.startswith(("<", _STANDARD_LIBRARY, _DRYFIT)) or "-packages/" in file
+    is_library = file.startswith(("<", _STANDARD_LIBRARY, _DRYFIT, _GENERATED)) or "-packages/" in file
     return _users_files.setdefault(file, not is_library)
 
 

@@ -187,8 +187,6 @@ loop = Loop()
 
 
 def install() -> None:
-    nn.modules.module.register_module_forward_pre_hook(loop.before_module)
-    nn.modules.module.register_module_forward_hook(loop.after_module, always_call=True)
     register_optimizer_step_pre_hook(loop.before_step)
     register_optimizer_step_post_hook(loop.after_step)
     around_backward(loop.run_backward)

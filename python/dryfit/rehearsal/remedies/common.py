@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dryfit._torch_private.compiler.dynamo import is_tracing
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks import faults, sites
 
@@ -24,7 +25,8 @@ def around_models(wrap: Callable[[nn.Module, Callable[[], Any]], Any]) -> None:
 
     @functools.wraps(call)
     def call_wrapped(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if sites.running.modules or next(self.parameters(), None) is None:
+        is_traced = torch.compiler.is_dynamo_compiling() or is_tracing()
+        if is_traced or sites.running.modules or next(self.parameters(), None) is None:
             return call(self, *args, **kwargs)
         return wrap(self, lambda: call(self, *args, **kwargs))
 

@@ -32,6 +32,12 @@ def is_small(tensors: list[torch.Tensor], level: int, inputs: Sequence[torch.Ten
     return integers <= _MAX_INTEGERS and floats <= most_floats
 
 
+def are_few(items: int, dtype: torch.dtype, level: int) -> bool:
+    """As `is_small`, for a tensor that doesn't exist yet."""
+    most_floats = _MAX_FLOATS if level == TRUE else _MAX_INVENTED_FLOATS
+    return items <= (most_floats if dtype.is_floating_point or dtype.is_complex else _MAX_INTEGERS)
+
+
 def _convolve(
     source: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Any:

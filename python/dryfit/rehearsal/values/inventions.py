@@ -17,7 +17,7 @@ from dryfit.rehearsal.values import memory
 _MAX_WATCHED = 1024
 _FEW = 4
 
-seen_sizes: set[int] = {0, 1}
+seen_sizes: set[int] = {1}
 _read: dict[tuple[int, int], int] = {}
 """The site at which each number was read, by turn of the training loop and number."""
 
@@ -55,10 +55,12 @@ def were_read(values: torch.Tensor) -> None:
 
 def check_new_sizes(sizes: Iterable[int]) -> None:
     for size in set(sizes) - seen_sizes:
-        seen_sizes.add(size)
+        # Zero stands in for an unknown integer, so it is never taken as seen.
+        if size:
+            seen_sizes.add(size)
         for (turn, number), site in list(_read.items()):
             # Among many numbers, one would divide the size by chance.
             if turn == loop.turn and (
-                size == number or (len(_read) <= _FEW and number > 1 and size % number == 0)
+                size == number or (len(_read) <= _FEW and size >= number > 1 and size % number == 0)
             ):
                 virtual_gpu.note("invented_size", "a number read from the GPU", site)

@@ -48,6 +48,11 @@ _KINDS = {
 }
 _KIND_BY_NAME = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 
+
+def kind_of(name: str) -> Kind:
+    return _KIND_BY_NAME.get(name, Kind.ORDINARY)
+
+
 # In-place operators that don't read what they replace.
 _OVERWRITE = {
     "copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_", "bernoulli_", "cauchy_", "exponential_",
@@ -62,7 +67,7 @@ class Operator:
     def __init__(self, overload: Any) -> None:
         self.overload = overload
         self.name, parameters = signature(overload)
-        self.kind = _KIND_BY_NAME.get(self.name, Kind.ORDINARY)
+        self.kind = kind_of(self.name)
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         names = [parameter.name for parameter in parameters]
         self.generator = _slot(parameters, names.index("generator")) if "generator" in names else None

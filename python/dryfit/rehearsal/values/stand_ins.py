@@ -1,6 +1,7 @@
 """Values for what no kernel computed. None is drawn from a generator that the script uses."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -35,6 +36,13 @@ def generator_for(call: Call) -> torch.Generator:
 def finite_scalar() -> float:
     """Usually a loss. It falls slowly, so that a script neither stops early nor thinks it has converged."""
     return 0.5 + 50 / (101 + next(_scalars))
+
+
+def floats(shape: tuple[int, ...], position: int) -> torch.Tensor:
+    """On the CPU, for what exists only inside a compiled graph."""
+    if math.prod(shape) == 1:
+        return torch.full(shape, finite_scalar(), device="cpu")
+    return torch.rand(shape, generator=_generator(loop.turn, position, *shape), device="cpu")
 
 
 def supply(tensor: torch.Tensor, position: int = 0) -> bool:

@@ -41,7 +41,7 @@ def copy(call: Call) -> Any:
     else:
         memory.set_level(_with_gaps(target) if _is_slice_of_gradient(target) else target, UNKNOWN)
     if not source.is_cuda and not call.is_nested:
-        inventions.seen_sizes.update(target.shape)
+        inventions.seen_sizes.update(filter(None, target.shape))
         labels.label("inputs", target)
         if not (stays_behind or memory.is_weight(source)):
             padding.measure(source)

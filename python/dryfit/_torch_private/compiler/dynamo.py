@@ -1,0 +1,112 @@
+"""Dynamo, which turns Python frames into graphs."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+Graph = Callable[..., Any]
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside the compiler, whose calls of modules are no passes of the script's."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def switch_off() -> None:
+    sys.modules["torch._dynamo.config"].disable = True  # type: ignore[attr-defined]
+
+
+def never_compile(
+    convert_frame: Any, is_hidden: Callable[[str], bool], is_see_through: Callable[[str], bool]
+) -> None:
+    """Leave the frames of some files alone, and what they call too unless they are see-through."""
+    convert, action = convert_frame.CatchErrorsWrapper.__call__, convert_frame.FrameAction
+    answer, strategy = convert_frame.ConvertFrameReturn, convert_frame.FrameExecStrategy
+
+    def convert_unless_hidden(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        file = frame.f_code.co_filename
+        if not is_hidden(file):
+            return convert(self, frame, *args, **kwargs)
+        below = action.DEFAULT if is_see_through(file) else action.SKIP
+        return answer(frame_exec_strategy=strategy(action.SKIP, below))
+
+    convert_frame.CatchErrorsWrapper.__call__ = convert_unless_hidden
+
+
+def never_inline(trace_rules: Any, is_hidden: Callable[[str], bool]) -> None:
+    """A call into those files then ends the graph, and really runs."""
+    check, verdict = trace_rules.check_file, trace_rules.SkipResult
+
+    def check_file(file: str | None, *args: Any, **kwargs: Any) -> Any:
+        return verdict(True, "dryfit's hook") if file and is_hidden(file) else check(file, *args, **kwargs)
+
+    trace_rules.check_file = check_file
+
+
+def around_compiling(callback: Any, wrap: Callable[[], AbstractContextManager[None]]) -> None:
+    """Backward graphs too. Dynamo's own list of callbacks would be emptied by `torch.compiler.reset`."""
+    install = callback.CompilationCallbackHandler.install_callbacks
+
+    @contextlib.contextmanager
+    def install_wrapped(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with wrap(), install(*args, **kwargs):
+            yield
+
+    callback.CompilationCallbackHandler.install_callbacks = install_wrapped
+
+
+def around_graphs(
+    output_graph: Any, wrap: Callable[[Graph], Graph], may_run_eagerly: Callable[[Exception], bool]
+) -> None:
+    """`wrap` gets each compiled graph. `may_run_eagerly` gets the error where Inductor fails on one."""
+    compile = output_graph.OutputGraph.call_user_compiler
+
+    @functools.wraps(compile)
+    def compile_and_wrap(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            compiled = compile(self, graph, *args, **kwargs)
+        except output_graph.BackendCompilerFailed as error:
+            if type(error).__name__ != "InductorError" or not may_run_eagerly(error.inner_exception):
+                raise
+            compiled = graph
+        return compiled if self.export else wrap(compiled)
+
+    output_graph.OutputGraph.call_user_compiler = compile_and_wrap
+
+
+def trace_as_integer(builder: Any, kind: type[int]) -> None:
+    build = builder.VariableBuilder.__call__
+    builder.VariableBuilder.__call__ = lambda self, value: build(
+        self, int(value) if type(value) is kind else value
+    )
+
+
+def guard_as_integer(guards: Any, kind: type[int]) -> None:
+    """Let that subclass of `int` pass wherever a plain one would, so that it causes no new compilation."""
+    describe, builder = guards.get_verbose_code_parts, guards.GuardBuilder
+
+    def loosen(name: str, passes: Callable[[int, int], bool]) -> None:
+        strict = getattr(builder, name)
+
+        @functools.wraps(strict)
+        def add_guard(self: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+            value = self.get(guard)
+            if type(value) not in (int, kind):
+                strict(self, guard, *args, **kwargs)
+                return
+            expected = int(value)
+            self.get_guard_manager(guard).add_lambda_guard(
+                lambda found: type(found) in (int, kind) and passes(found, expected),
+                describe(f"{guard.name} has {name} with {expected}", guard),
+                guard.user_stack,
+            )
+
+        setattr(builder, name, add_guard)
+
+    loosen("TYPE_MATCH", lambda *_: True)
+    loosen("EQUALS_MATCH", lambda found, expected: found == expected)

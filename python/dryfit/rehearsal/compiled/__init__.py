@@ -1,0 +1,1 @@
+"""`torch.compile` and Triton: the generated code runs and allocates, and its kernels are skipped."""

@@ -1,0 +1,131 @@
+"""Adapts each part of the compiler as it is imported, or has it run eagerly."""
+
+import contextlib
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dryfit._torch_private.compiler import dynamo, inductor, triton
+from dryfit.rehearsal import remedies, virtual_gpu
+from dryfit.rehearsal.compiled import kernels, passes, results
+from dryfit.rehearsal.hooks import faults, modules, sites
+from dryfit.rehearsal.hooks.imports import after_import
+from dryfit.rehearsal.lookahead.loops.conditions import Spy
+
+_OLDEST_TORCH = "2.16"
+_EAGER = "torch.compile was rehearsed eagerly, as dryfit can't follow this torch's. Compiled code often needs less."
+_CUDA_GRAPHS = (
+    "torch.compile was rehearsed without CUDA graphs. They keep a pool of their own, so a real run needs more, "
+    "at worst a second copy of the activations."
+)
+_TIMED = (
+    "Inductor chooses padding or kernels by timing them. Its choices were guessed, and may change memory."
+)
+
+# These are called from inside a graph, and step aside by themselves.
+_SEE_THROUGH = (modules.__file__, os.path.dirname(remedies.__file__))
+_CACHES = {
+    name: os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR") if name in os.environ
+}
+
+_compilations = 0
+_counting = threading.Lock()
+
+
+def install() -> None:
+    # It warns of our own module hooks.
+    warnings.filterwarnings("ignore", message="Using `torch.compile.module.` when there are global hooks")
+    for name, patch in _TRITON_PATCHES.items():
+        after_import(name, faults.contained(patch))
+    if torch.__version__ < _OLDEST_TORCH:
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
+        _note_each_compile()
+        return
+    for name, patch in _TORCH_PATCHES.items():
+        after_import(name, functools.partial(_apply_or_give_up, patch))
+
+
+def _note_each_compile() -> None:
+    compile = torch.compile
+
+    @functools.wraps(compile)
+    def compile_eagerly(*args: Any, **kwargs: Any) -> Any:
+        virtual_gpu.note("caveat", _EAGER)
+        return compile(*args, **kwargs)
+
+    torch.compile = compile_eagerly
+
+
+def _apply_or_give_up(patch: Callable[[Any], None], module: Any) -> None:
+    try:
+        patch(module)
+    except AttributeError:
+        dynamo.switch_off()
+        virtual_gpu.note("caveat", _EAGER)
+
+
+def _is_see_through(file: str) -> bool:
+    return file.startswith(_SEE_THROUGH)
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    # The script may have named its own.
+    os.environ.update(_CACHES)
+    _count_compilation(1)
+    try:
+        yield
+    finally:
+        _count_compilation(-1)
+
+
+def _count_compilation(change: int) -> None:
+    global _compilations
+    with _counting:
+        _compilations += change
+        virtual_gpu.record("compiling", _compilations > 0)
+
+
+def _may_run_eagerly(error: Exception) -> bool:
+    """Inductor may lack something here that the real machine has, such as a C++ compiler for CPU tensors."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return False
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
+    virtual_gpu.note("caveat", f"Inductor failed on a graph ({cause}), so that one was rehearsed eagerly.")
+    return True
+
+
+def _note_cuda_graphs() -> None:
+    virtual_gpu.note("caveat", _CUDA_GRAPHS)
+
+
+def _note_timed_choice() -> None:
+    virtual_gpu.note("caveat", _TIMED)
+
+
+_TORCH_PATCHES: dict[str, Callable[[Any], None]] = {
+    "torch._dynamo.callback": lambda it: dynamo.around_compiling(it, _compiling),
+    "torch._dynamo.convert_frame": lambda it: dynamo.never_compile(it, sites.is_hook, _is_see_through),
+    "torch._dynamo.guards": lambda it: dynamo.guard_as_integer(it, Spy),
+    "torch._dynamo.output_graph": lambda it: dynamo.around_graphs(it, passes.followed, _may_run_eagerly),
+    "torch._dynamo.trace_rules": lambda it: dynamo.never_inline(
+        it, lambda file: sites.is_hook(file) and not _is_see_through(file)
+    ),
+    "torch._dynamo.variables.builder": lambda it: dynamo.trace_as_integer(it, Spy),
+    "torch._inductor.compile_fx": lambda it: inductor.around_code(
+        it, results.with_values, _note_cuda_graphs, _note_timed_choice
+    ),
+    "torch._inductor.fx_passes.pad_mm": lambda it: inductor.pad_for_tensor_cores(it, _note_timed_choice),
+    "torch._inductor.runtime.benchmarking": inductor.skip_timing,
+    "torch._inductor.runtime.triton_heuristics": lambda it: inductor.skip_kernels(it, kernels.launch),
+}
+_TRITON_PATCHES: dict[str, Callable[[Any], None]] = {
+    "triton.backends.nvidia.driver": triton.build_helper_late,
+    "triton.runtime.autotuner": triton.never_save_timings,
+    "triton.runtime.jit": lambda it: triton.skip_kernels(it, kernels.launch),
+}

@@ -1,0 +1,71 @@
+"""Scripts that use `torch.compile`, from the outside."""
+
+import json
+
+import pytest
+import torch
+from conftest import FRAMEWORKS, line_of
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="torch.compile is rehearsed eagerly")
+
+
+def test_gpt2_is_really_compiled_with_no_compiler_and_no_cache_of_the_users(run_warm, script, tmp_path):
+    path = script(f"""
+        import json
+        from torch._dynamo.utils import counters
+        from transformers import GPT2Config, GPT2LMHeadModel
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = "{tmp_path / "cache"}"
+        os.environ["CC"] = os.environ["CXX"] = "/absent"
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=8192, n_embd=64, n_head=2, n_layer=1)).cuda()
+        model.loss_type = "ForCausalLM"
+        optimizer, peaks = torch.optim.AdamW(model.parameters()), []
+        for call in [model, *[torch.compile(model)] * 2]:
+            torch.cuda.reset_peak_memory_stats()
+            ids = torch.randint(8192, (16, 1024)).cuda()
+            call(ids, labels=ids, use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            peaks.append(torch.cuda.max_memory_allocated())
+        print(json.dumps({{"peaks": peaks, **counters}}))
+    """)
+    result = run_warm("--all", path, gpu="a100-40gb", imports=FRAMEWORKS)
+    seen = json.loads(result.out.splitlines()[0])
+    assert (seen["stats"]["unique_graphs"], seen["aot_autograd"]["ok"], seen["graph_break"]) == (1, 1, {})
+    assert seen["peaks"][2] < 0.8 * seen["peaks"][0]
+    assert (result.status, result.report["coverage"]["steps_run"]) == (0, 3)
+    assert not any("eagerly" in caveat for caveat in result.report["caveats"])
+    assert not any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
+
+
+def test_running_out_inside_a_compiled_step_gives_its_step_and_line(run_warm, script):
+    path = script("""
+        model = nn.Linear(8, 4096, device="cuda")
+        optimizer = torch.optim.SGD(model.parameters())
+
+        @torch.compile(dynamic=True)
+        def step(rows):
+            model(rows).square().sum().backward()
+            optimizer.step()
+
+        for count in (100, 200, 2_000_000):
+            step(torch.ones(count, 8, device="cuda"))
+    """)
+    report = run_warm("--all", path).report
+    assert (report["verdict"], report["oom"]["step"], report["oom"]["phase"]) == ("oom", 3, "forward")
+    assert report["oom"]["file"] == str(path)
+    assert report["oom"]["line"] in (line_of(path, "def step"), line_of(path, "model(rows)"))
+
+
+def test_what_was_left_out_or_invented_gets_a_caveat(run_warm, script):
+    path = script("""
+        layer = nn.Linear(8, 8, device="cuda")
+        work = torch.compile(lambda x: (layer(x) * 9).long().sum(), mode="reduce-overhead")
+        for _ in range(3):
+            count = work(torch.ones(8, 8, device="cuda")).item()
+            torch.ones(count, 8, device="cuda").sin()
+    """)
+    result = run_warm("--all", path)
+    caveats = " ".join(result.report["caveats"])
+    assert result.status == 0
+    assert "without CUDA graphs" in caveats
+    assert f"decided a size at train.py:{line_of(path, 'item()')}" in caveats
