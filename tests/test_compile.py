@@ -22,7 +22,9 @@ def test_gpt2_is_really_compiled_with_no_compiler_and_no_cache_of_the_users(run_
         for call in [model, *[torch.compile(model)] * 2]:
             torch.cuda.reset_peak_memory_stats()
             ids = torch.randint(8192, (16, 1024)).cuda()
-            call(ids, labels=ids, use_cache=False).loss.backward()
+            with torch.autocast("cuda"):
+                loss = call(ids, labels=ids, use_cache=False).loss
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             peaks.append(torch.cuda.max_memory_allocated())

@@ -1,1 +1,1 @@
-"""The insides of `torch.compile` and Triton. Each patch is handed its module, so nothing here imports them."""
+"""The insides of `torch.compile` and Triton. Each patch is handed its module, and imports neither."""

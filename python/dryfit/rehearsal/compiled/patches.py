@@ -18,10 +18,10 @@ from dryfit.rehearsal.hooks.imports import after_import
 from dryfit.rehearsal.lookahead.loops.conditions import Spy
 
 _OLDEST_TORCH = "2.16"
-_EAGER = "torch.compile was rehearsed eagerly, as dryfit can't follow this torch's. Compiled code often needs less."
+_EAGER = "torch.compile was rehearsed eagerly on this release of torch. Compiled code often needs less."
 _CUDA_GRAPHS = (
-    "torch.compile was rehearsed without CUDA graphs. They keep a pool of their own, so a real run needs more, "
-    "at worst a second copy of the activations."
+    "torch.compile was rehearsed without CUDA graphs. They keep a pool of their own, so a real run "
+    "needs more."
 )
 _TIMED = (
     "Inductor chooses padding or kernels by timing them. Its choices were guessed, and may change memory."

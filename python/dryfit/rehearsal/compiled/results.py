@@ -1,7 +1,7 @@
 """Values for what a compiled graph returns, by the rules for eager code.
 
-No kernel computes them, so the part of the graph that leads to them runs on the CPU. What this can't give stays
-unknown.
+No kernel computes them, so the part of the graph that leads to them runs on the CPU.
+What this can't give stays unknown.
 """
 
 import math

@@ -57,4 +57,4 @@ def _written_by(call: ast.Call) -> list[ast.AST]:
     if last.startswith(_WRITES) and isinstance(call.func, ast.Attribute):
         return [call.func.value, *arguments[:1]]
     # Another kernel may do anything with what it is given.
-    return [] if name in _BUILT_IN or last in _READS and "." in name else [*arguments]
+    return [] if name in _BUILT_IN or (last in _READS and "." in name) else [*arguments]
