@@ -19,7 +19,7 @@ def test_gpt2_is_really_compiled_with_no_compiler_and_no_cache_of_the_users(run_
         model = GPT2LMHeadModel(GPT2Config(vocab_size=8192, n_embd=64, n_head=2, n_layer=1)).cuda()
         model.loss_type = "ForCausalLM"
         optimizer, peaks = torch.optim.AdamW(model.parameters()), []
-        for call in [model, *[torch.compile(model)] * 2]:
+        for call in [model, *[torch.compile(model, mode="reduce-overhead")] * 2]:
             torch.cuda.reset_peak_memory_stats()
             ids = torch.randint(8192, (16, 1024)).cuda()
             with torch.autocast("cuda"):
@@ -29,13 +29,18 @@ def test_gpt2_is_really_compiled_with_no_compiler_and_no_cache_of_the_users(run_
             optimizer.zero_grad()
             peaks.append(torch.cuda.max_memory_allocated())
         print(json.dumps({{"peaks": peaks, **counters}}))
+        count = torch.compile(lambda weight: (weight * 9).long().sum())(model.lm_head.weight).item()
+        torch.ones(count, 8, device="cuda").sin()
     """)
     result = run_warm("--all", path, gpu="a100-40gb", imports=FRAMEWORKS)
     seen = json.loads(result.out.splitlines()[0])
     assert (seen["stats"]["unique_graphs"], seen["aot_autograd"]["ok"], seen["graph_break"]) == (1, 1, {})
     assert seen["peaks"][2] < 0.8 * seen["peaks"][0]
     assert (result.status, result.report["coverage"]["steps_run"]) == (0, 3)
-    assert not any("eagerly" in caveat for caveat in result.report["caveats"])
+    caveats = " ".join(result.report["caveats"])
+    assert "eagerly" not in caveats
+    assert "without CUDA graphs" in caveats
+    assert f"decided a size at train.py:{line_of(path, 'item()')}" in caveats
     assert not any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
 
 
@@ -55,19 +60,5 @@ def test_running_out_inside_a_compiled_step_gives_its_step_and_line(run_warm, sc
     report = run_warm("--all", path).report
     assert (report["verdict"], report["oom"]["step"], report["oom"]["phase"]) == ("oom", 3, "forward")
     assert report["oom"]["file"] == str(path)
-    assert report["oom"]["line"] in (line_of(path, "def step"), line_of(path, "model(rows)"))
-
-
-def test_what_was_left_out_or_invented_gets_a_caveat(run_warm, script):
-    path = script("""
-        layer = nn.Linear(8, 8, device="cuda")
-        work = torch.compile(lambda x: (layer(x) * 9).long().sum(), mode="reduce-overhead")
-        for _ in range(3):
-            count = work(torch.ones(8, 8, device="cuda")).item()
-            torch.ones(count, 8, device="cuda").sin()
-    """)
-    result = run_warm("--all", path)
-    caveats = " ".join(result.report["caveats"])
-    assert result.status == 0
-    assert "without CUDA graphs" in caveats
-    assert f"decided a size at train.py:{line_of(path, 'item()')}" in caveats
+    # Dynamo gives a graph the first line of its function.
+    assert report["oom"]["line"] == line_of(path, "@torch.compile")
