@@ -12,7 +12,8 @@ from dryfit.rehearsal.values import memory
 from torch import nn
 from torch._dynamo.utils import counters
 
-needs_inductor = pytest.mark.skipif(bool(os.environ.get("TORCH_COMPILE_DISABLE")), reason="rehearsed eagerly")
+if os.environ.get("TORCH_COMPILE_DISABLE"):
+    pytest.skip("This release of torch is rehearsed eagerly.", allow_module_level=True)
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,6 @@ def _fresh_counters():
     counters.clear()
 
 
-@needs_inductor
 def test_results_follow_the_rules_for_eager_code():
     layer, seen = nn.Linear(4, 50, device="cuda"), torch.zeros((), dtype=torch.long, device="cuda")
 
@@ -42,7 +42,6 @@ def test_results_follow_the_rules_for_eager_code():
     assert counters["stats"]["unique_graphs"] == 1
 
 
-@needs_inductor
 def test_constants_are_folded_to_their_true_values():
     from torch._inductor.utils import run_and_get_code
 
@@ -54,7 +53,6 @@ def test_constants_are_folded_to_their_true_values():
     assert "7.0" in code
 
 
-@needs_inductor
 def test_a_watched_counter_passes_for_an_integer_and_its_branches_are_seen():
     @torch.compile(backend="eager", fullgraph=True, dynamic=True)
     def work(x, step):
@@ -80,7 +78,7 @@ def double(source, target, count, BLOCK: tl.constexpr):
     tl.store(addresses, 2 * tl.load(source + places, places < count), places < count)
 
 
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=needs_inductor)])
+@pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_hand_written_kernel_spoils_only_what_it_stores_to(is_compiled):
     def work(source, target):
         double[lambda meta: (triton.cdiv(64, meta["BLOCK"]),)](source, target, 64)
