@@ -1,4 +1,4 @@
-//! The RAM that this process may still take.
+//! The RAM that this process may still take, and the size of shared memory.
 
 use std::fs;
 use std::path::Path;
@@ -27,6 +27,17 @@ const V2: Cgroups = Cgroups {
 /// The least of what the machine and each enclosing cgroup have left. None where there is no `/proc`.
 pub fn available() -> Option<u64> {
     available_under(Path::new("/"))
+}
+
+/// None where `/dev/shm` is missing or has no limit.
+pub fn shared_size() -> Option<u64> {
+    #[cfg(target_os = "linux")]
+    {
+        let sizes = nix::sys::statvfs::statvfs("/dev/shm").ok()?;
+        sizes.blocks().checked_mul(sizes.fragment_size()).filter(|bytes| *bytes > 0)
+    }
+    #[cfg(not(target_os = "linux"))]
+    None
 }
 
 fn available_under(root: &Path) -> Option<u64> {

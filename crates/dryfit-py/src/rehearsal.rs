@@ -28,6 +28,7 @@ pub struct Options {
     world_size: Option<u64>,
     memory: Option<String>,
     ram: Option<String>,
+    shm: Option<String>,
     steps: Option<u64>,
     all: bool,
     time_limit: Option<f64>,
@@ -39,34 +40,20 @@ pub struct Options {
 
 impl Options {
     fn request(self, command: Vec<OsString>) -> Request {
-        let Self {
-            gpu,
-            gpus,
-            world_size,
-            memory,
-            ram,
-            steps,
-            all,
-            time_limit,
-            strict,
-            unprotected,
-            try_fixes,
-            no_weights,
-        } = self;
-        let length = if all { Length::All } else { steps.map_or(Length::Default, Length::Steps) };
         Request {
             command,
-            gpu,
-            gpus,
-            world_size,
-            memory,
-            ram,
-            length,
-            time_limit,
-            strict,
-            unprotected,
-            try_fixes,
-            no_weights,
+            gpu: self.gpu,
+            gpus: self.gpus,
+            world_size: self.world_size,
+            memory: self.memory,
+            ram: self.ram,
+            shm: self.shm,
+            length: if self.all { Length::All } else { self.steps.map_or(Length::Default, Length::Steps) },
+            time_limit: self.time_limit,
+            strict: self.strict,
+            unprotected: self.unprotected,
+            try_fixes: self.try_fixes,
+            no_weights: self.no_weights,
         }
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Remedied;
-use crate::{BatchSizes, Holder, Padded, Probed, Reading, Skip, Suspect};
+use crate::{BatchSizes, Hoard, Holder, Padded, Probed, Queued, Reading, Skip, Suspect};
 
 /// One thing that happened in a rehearsed process.
 ///
@@ -122,6 +122,8 @@ pub enum Event {
     Unfilled(u64),
     /// The bytes of the C heap in use, just after a step.
     Heap(u64),
+    Hoarded(Box<Hoard>),
+    Queued(Queued),
     Note {
         note: Note,
         site: Option<u32>,

@@ -25,3 +25,24 @@ pub struct Padded {
     pub filled: u64,
     pub is_mask: bool,
 }
+
+/// A variable that holds more RAM with each step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hoard {
+    pub variable: String,
+    /// Whether that is autograd's graphs, and not arrays.
+    pub is_graph: bool,
+    /// What adds to it.
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+/// The most that the process's DataLoader workers would have had in shared memory so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Queued {
+    pub bytes: u64,
+    /// These are of the loader with the largest share.
+    pub batch_bytes: u64,
+    pub workers: u64,
+    pub site: Option<u32>,
+}

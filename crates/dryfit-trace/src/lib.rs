@@ -13,7 +13,7 @@ mod machine;
 mod remedy;
 
 pub use event::{Category, Event, Note, Phase, Site, Tensor};
-pub use evidence::{Holder, Padded};
+pub use evidence::{Hoard, Holder, Padded, Queued};
 pub use log::{Reader, Writer};
 pub use lookahead::{BatchSizes, Plan, Probed, Probes, Reading, Skip, Suspect};
 pub use machine::{DEVICE_ADDRESSES, MAX_DEVICES, Machine, RUN_FOLDER_VARIABLE};

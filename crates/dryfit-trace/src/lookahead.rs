@@ -10,6 +10,8 @@ use crate::Remedy;
 /// `lookahead/plan.py` is the other side.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Plan {
+    /// The optimizer steps that must run. None is all of them.
+    pub steps: Option<u64>,
     /// Whether to go on past the first steps, through an epoch and its evaluation.
     pub reads_on: bool,
     pub may_skip: bool,
@@ -20,11 +22,16 @@ pub struct Plan {
     pub probes: Option<Probes>,
     /// Changes to make from outside the script.
     pub remedies: Vec<Remedy>,
+    /// For a replay that began early: after this step it waits for a newer plan.
+    pub waits_after: Option<u64>,
 }
 
 impl Plan {
     pub fn save(&self, folder: &Path) -> io::Result<()> {
-        fs::write(folder.join("lookahead.json"), serde_json::to_vec(self)?)
+        // A waiting replay may be reading the old one.
+        let draft = folder.join("lookahead.draft");
+        fs::write(&draft, serde_json::to_vec(self)?)?;
+        fs::rename(draft, folder.join("lookahead.json"))
     }
 }
 

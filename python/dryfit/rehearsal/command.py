@@ -66,6 +66,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-size", type=int, metavar="N", help="rehearse one rank of N, by itself")
     parser.add_argument("--memory", metavar="SIZE", help="another capacity for the card, like 24GiB")
     parser.add_argument("--ram", metavar="SIZE", help="also judge the host's RAM against this size")
+    parser.add_argument("--shm", metavar="SIZE", help="also judge /dev/shm against this size, like 64MiB")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, metavar="N", help="run just the first N optimizer steps")
     length.add_argument("--all", action="store_true", help="run the whole script, skipping nothing")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _SUPPORTED_PLATFORM = "linux"
 _MAX_COUNT = 10**12
+_SIZES = ("memory", "ram", "shm")
 _SWITCHES = ("all", "strict", "unprotected", "try_fixes", "no_weights")
 
 
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     world_size: int | None
     memory: str | int | None
     ram: str | int | None
+    shm: str | int | None
     steps: int | None
     all: bool
     time_limit: float | None
@@ -53,6 +55,7 @@ def rehearse(
     world_size: int | None = None,
     memory: str | int | None = None,
     ram: str | int | None = None,
+    shm: str | int | None = None,
     steps: int | None = None,
     all: bool = False,
     time_limit: float | None = None,
@@ -83,6 +86,7 @@ def rehearse(
             world_size,
             memory,
             ram,
+            shm,
             steps,
             all,
             time_limit,
@@ -152,8 +156,7 @@ def _checked(options: Options) -> dict[str, object]:
         **options._asdict(),
         **{name: bool(getattr(options, name)) for name in _SWITCHES},
         "gpu": _as_text(options.gpu),
-        "memory": None if options.memory is None else _as_text(options.memory),
-        "ram": None if options.ram is None else _as_text(options.ram),
+        **{name: _as_text(size) for name in _SIZES if (size := getattr(options, name)) is not None},
     }
 
 

@@ -40,6 +40,8 @@ claim = _function("claim", _size, _size, _size)
 zero = _function("zero", _size, _size)
 least = _function("least", _size, _size, ctypes.c_uint64, returns=ctypes.c_uint64)
 collecting = _function("collecting", returns=ctypes.c_uint64)
+heap_bytes = _function("heap_bytes", returns=_size)
+"""What malloc has handed out, or 0 where that is unknown."""
 births = _function("births", returns=ctypes.c_uint64)
 """How many blocks PyTorch's allocator has handed out."""
 _blocks = _function(

@@ -1,5 +1,7 @@
 //! What a process says of its RAM, and what was sampled of all of them.
 
+use dryfit_trace::{Hoard, Queued};
+
 /// Less than this is within what the hooks themselves keep for each step.
 const LEAST_GROWTH: u64 = 64 << 10;
 const FEWEST_RISES: usize = 3;
@@ -9,6 +11,8 @@ pub struct HostPeak {
     pub bytes: u64,
     /// Of that, large weights that the rehearsal never filled.
     pub weights: u64,
+    /// And batches that workers would have had waiting.
+    pub queued: u64,
     pub largest_process: u64,
     pub processes: u64,
     pub step: u64,
@@ -18,12 +22,24 @@ pub struct HostPeak {
 pub struct Host {
     pub unfilled: u64,
     pub unfilled_peak: u64,
+    pub hoard: Option<Hoard>,
+    /// Each new record, and its step.
+    pub queues: Vec<(u64, Queued)>,
     /// The latest step, and the C heap in use after it.
     heap: Option<(u64, u64)>,
     rises: Vec<u64>,
 }
 
 impl Host {
+    /// At its fullest.
+    pub fn queued(&self) -> Option<&Queued> {
+        self.queues.last().map(|(_, queued)| queued)
+    }
+
+    pub fn step_when_queue_passed(&self, bytes: u64) -> Option<u64> {
+        self.queues.iter().find(|(_, queued)| queued.bytes > bytes).map(|(step, _)| *step)
+    }
+
     pub fn weigh_heap(&mut self, step: u64, bytes: u64) {
         // The first two steps fill caches.
         if let Some((_, before)) =

@@ -151,6 +151,8 @@ impl Process {
                 (self.host.unfilled, self.host.unfilled_peak) = (bytes, self.host.unfilled_peak.max(bytes));
             }
             Event::Heap(bytes) => self.host.weigh_heap(self.steps, bytes),
+            Event::Hoarded(hoard) => self.host.hoard = Some(*hoard),
+            Event::Queued(queued) => self.host.queues.push((step, queued)),
             Event::Step => self.end_step(),
             Event::LookingAhead => self.skips.have_begun = true,
             Event::Reading(reading) => self.skips.read(reading),

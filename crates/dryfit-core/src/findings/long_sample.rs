@@ -119,9 +119,9 @@ fn describe_rows(suspect: &Suspect, rows: &[usize]) -> Option<String> {
     let unit = if suspect.are_characters { " characters" } else { "" };
     let median = suspect.median_length?.max(1);
     let times = longest as f64 / median as f64;
-    let decimals = usize::from(times < 10.0);
+    let times = if times < 10.0 { format!("{times:.1}") } else { grouped(times.round() as u64) };
     Some(format!(
-        "{who} {verb} {}{unit}, {times:.decimals$} times the median of {}. ",
+        "{who} {verb} {}{unit}, {times} times the median of {}. ",
         grouped(longest),
         grouped(median)
     ))

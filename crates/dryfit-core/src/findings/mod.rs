@@ -21,6 +21,7 @@ mod other_process;
 mod padding;
 mod ranking;
 mod reference_cycle;
+pub(crate) mod shared_memory;
 mod weights;
 pub(crate) mod wrong_device;
 

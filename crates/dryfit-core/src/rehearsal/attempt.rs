@@ -3,11 +3,12 @@
 use dryfit_trace::{MAX_DEVICES, Machine, Plan, Remedy};
 
 use super::run::Run;
+use super::standby::Standby;
 use super::{Installation, Length, Request, Watcher, command};
 use crate::findings::long_sample;
 use crate::report::{Gpu, Report};
-use crate::verdict::{self, End, Judgement, Observation};
-use crate::{Error, cards, size};
+use crate::verdict::{self, End, Judgement, Observation, host};
+use crate::{Error, cards, host_memory, size};
 
 const MAX_WORLD_SIZE: u64 = 1 << 16;
 
@@ -15,8 +16,9 @@ pub struct Attempt<'a> {
     pub gpu: Gpu,
     run: Run<'a>,
     strict: bool,
-    ram: Option<u64>,
+    host: host::Limits,
     derailment: Option<String>,
+    standby: Option<Standby<'a>>,
 }
 
 impl<'a> Attempt<'a> {
@@ -32,6 +34,7 @@ impl<'a> Attempt<'a> {
             plan: Plan { reads_on, may_skip: reads_on, seconds: request.time_limit, ..Plan::default() },
             unprotected: request.unprotected,
             no_weights: request.no_weights,
+            judges_ram: request.ram.is_some(),
             seed,
             is_silent: false,
             replayed_step: None,
@@ -40,8 +43,13 @@ impl<'a> Attempt<'a> {
             gpu,
             run,
             strict: request.strict,
-            ram: request.ram.as_deref().map(size::parse).transpose()?,
+            host: host::Limits {
+                ram: request.ram.as_deref().map(size::parse).transpose()?,
+                shm: request.shm.as_deref().map(size::parse).transpose()?,
+                shm_here: host_memory::shared_size(),
+            },
             derailment: None,
+            standby: None,
         })
     }
 
@@ -57,24 +65,29 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn observe(&mut self, watcher: &mut dyn Watcher) -> Result<Observation, Error> {
-        let seen = self.run.observe(watcher)?;
+        let mut standby = Standby::behind(&self.run);
+        let follow = &mut |processes: &[_], ram| standby.follow(processes, ram);
+        let seen = self.run.see_through(self.run.start()?, watcher, follow)?;
         self.derailment = seen.derailment().map(String::from);
         if self.derailment.is_none() {
+            self.standby = Some(standby);
             return Ok(seen);
         }
+        drop(standby);
         watcher.progress("that failure may come from skipping steps; starting again, and running each one");
         self.run.plan.may_skip = false;
         self.run.observe(watcher)
     }
 
     /// The report, with what a failing step needs.
-    pub fn conclude(&self, seen: &Observation, watcher: &mut dyn Watcher) -> Result<Report, Error> {
-        Ok(self.report(seen, self.replay_failure(seen, watcher)?.as_ref()))
+    pub fn conclude(&mut self, seen: &Observation, watcher: &mut dyn Watcher) -> Result<Report, Error> {
+        let standby = self.standby.take();
+        Ok(self.report(seen, self.replay_failure(seen, standby, watcher)?.as_ref()))
     }
 
     pub fn report(&self, seen: &Observation, replay: Option<&Observation>) -> Report {
         let mut report = verdict::report(self.gpu.clone(), seen, replay, self.strict);
-        verdict::host::add_to(&mut report, seen, self.ram);
+        host::add_to(&mut report, seen, self.host);
         let is_unsettled = report.reason.is_none() && report.ran_to_its_end != Some(true);
         if let Some(error) = self.derailment.as_ref().filter(|_| is_unsettled) {
             report.caveats.insert(0, format!(
@@ -88,6 +101,7 @@ impl<'a> Attempt<'a> {
     fn replay_failure(
         &self,
         seen: &Observation,
+        standby: Option<Standby>,
         watcher: &mut dyn Watcher,
     ) -> Result<Option<Observation>, Error> {
         let Judgement::OutOfMemory(process, failure) = verdict::judge(seen, false) else { return Ok(None) };
@@ -102,15 +116,20 @@ impl<'a> Attempt<'a> {
                 failure.step
             ));
         }
-        let mut run = Run { is_silent: true, ..self.run.clone() };
-        run.length = Length::Steps(failure.step);
-        let skips = process.skips.all.clone();
-        run.plan =
-            Plan { reads_on: false, may_skip: !skips.is_empty(), seconds: None, skips, probes, ..run.plan };
-        run.replayed_step = Some(failure.step);
-        run.machine.unlimited_after_failures = Some(failure.ordinal);
+        let mut run = self.run.replay(Some(failure.step), process.skips.all.clone(), failure.ordinal);
+        run.plan.probes = probes;
+        let is_final = |replay: &Observation| {
+            replay.needed(process, failure).is_some() || replay.end == End::Interrupted
+        };
+        // It may have failed for running beside the first, as on a port that both want.
+        if let Some(started) = standby.and_then(|standby| standby.turn_into(&run)) {
+            let replay = run.see_through(started, watcher, &mut |_, _| ())?;
+            if is_final(&replay) {
+                return Ok(Some(replay));
+            }
+        }
         let replay = run.observe(watcher)?;
-        if replay.needed(process, failure).is_some() || replay.end == End::Interrupted {
+        if is_final(&replay) {
             return Ok(Some(replay));
         }
         // A card that still reports its true size suits scripts that adapt to it. But PyTorch derives a

@@ -79,10 +79,6 @@ pub fn of(run: &Run, folder: &RunFolder) -> Vec<(OsString, OsString)> {
     for name in ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"] {
         variables.insert(name.into(), folder.generated().into());
     }
-    variables.insert(
-        "DRYFIT_STEPS".into(),
-        run.length.steps().map(|steps| steps.to_string()).unwrap_or_default().into(),
-    );
     variables.insert("DRYFIT_NO_WEIGHTS".into(), if run.no_weights { "1" } else { "" }.into());
     // A replay must draw the same batches, even if the script sets no seed.
     variables.insert("DRYFIT_SEED".into(), run.seed.to_string().into());

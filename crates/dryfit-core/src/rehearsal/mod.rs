@@ -13,6 +13,7 @@ pub mod largest;
 mod progress;
 mod ram;
 mod run;
+mod standby;
 mod stopping;
 pub mod supervisor;
 
@@ -36,6 +37,8 @@ pub struct Request {
     pub memory: Option<String>,
     /// The real machine's, if it is to be judged.
     pub ram: Option<String>,
+    /// The same for its `/dev/shm`.
+    pub shm: Option<String>,
     pub length: Length,
     /// Look-ahead's time limit, in seconds.
     pub time_limit: Option<f64>,

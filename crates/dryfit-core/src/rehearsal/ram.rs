@@ -10,9 +10,11 @@ use crate::analysis::{HostPeak, Process};
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
 /// A sample walks each process's page tables, so it gets this small a share of the time.
 const REST_PER_SAMPLE: u32 = 30;
+const REST_WHEN_JUDGED: u32 = 2;
 
 #[derive(Default)]
 pub struct Sampler {
+    rest: u32,
     pub peak: Option<HostPeak>,
     latest: HostPeak,
     due: Option<Instant>,
@@ -20,12 +22,16 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    pub fn new(is_judged: bool) -> Self {
+        Self { rest: if is_judged { REST_WHEN_JUDGED } else { REST_PER_SAMPLE }, ..Self::default() }
+    }
+
     /// `supervisor` is the root of the tree, and no part of it.
     pub fn look(&mut self, supervisor: u32, processes: &[Process]) {
         let start = Instant::now();
         if self.due.is_none_or(|due| start >= due) {
             self.latest = sample(supervisor);
-            self.due = Some(Instant::now() + (start.elapsed() * REST_PER_SAMPLE).max(SHORTEST_INTERVAL));
+            self.due = Some(Instant::now() + (start.elapsed() * self.rest).max(SHORTEST_INTERVAL));
         }
         // Here weights come and go in an instant. In a real run all ranks have theirs at once.
         let peaks = processes.iter().map(|process| process.host.unfilled_peak).sum();
@@ -33,7 +39,11 @@ impl Sampler {
         let now = || processes.iter().filter(|it| !it.exited).map(|process| process.host.unfilled).sum();
         let weights = if is_loading { peaks } else { now() };
         let step = processes.iter().map(|process| process.steps).max().unwrap_or(0) + 1;
-        let now = HostPeak { bytes: self.latest.bytes + weights, weights, step, ..self.latest };
+        // A batch that is on its way is mapped by no process. The one that has arrived was sampled.
+        let queues = processes.iter().filter(|it| !it.exited).filter_map(|process| process.host.queued());
+        let queued = queues.map(|queued| queued.bytes.saturating_sub(queued.batch_bytes)).sum();
+        let now =
+            HostPeak { bytes: self.latest.bytes + weights + queued, weights, queued, step, ..self.latest };
         if now.bytes > self.peak.map_or(0, |peak| peak.bytes) {
             self.peak = Some(now);
         }

@@ -5,7 +5,7 @@ use std::io;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use dryfit_trace::{Machine, Plan, Reader};
+use dryfit_trace::{Machine, Plan, Reader, Skip};
 
 use super::caches::Caches;
 use super::folder::RunFolder;
@@ -14,7 +14,7 @@ use super::stopping::{Length, Stopper};
 use super::supervisor::{Orders, Outcome};
 use super::{Installation, Watcher, environment, progress};
 use crate::Error;
-use crate::analysis::Process;
+use crate::analysis::{HostPeak, Process};
 use crate::verdict::{End, Observation};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -30,6 +30,7 @@ pub struct Run<'a> {
     pub plan: Plan,
     pub unprotected: bool,
     pub no_weights: bool,
+    pub judges_ram: bool,
     pub seed: u32,
     pub is_silent: bool,
     /// Set for a replay, which measures this step alone.
@@ -52,21 +53,62 @@ impl Drop for Supervisor {
     }
 }
 
+/// A command that is running. The fields are dropped in this order.
+pub struct Started {
+    supervisor: Supervisor,
+    folder: RunFolder,
+    _caches: Caches,
+}
+
+impl Started {
+    /// Gives it the plan of `run`.
+    pub fn redirect(&self, run: &Run) -> io::Result<()> {
+        run.save_plan(&self.folder)
+    }
+}
+
+/// Is shown the processes each time that the trace has been read.
+pub type Onlooker<'a> = &'a mut dyn FnMut(&[Process], Option<HostPeak>);
+
+fn temporary(error: io::Error) -> Error {
+    Error::Usage(format!(
+        "The rehearsal's temporary folder failed: {error}. Set TMPDIR to a folder with free space."
+    ))
+}
+
 impl Run<'_> {
+    /// The same again, silently, up to `step`, with no limit after so many `failures`.
+    pub fn replay(&self, step: Option<u64>, skips: Vec<Skip>, failures: u32) -> Self {
+        let mut run = Self { is_silent: true, replayed_step: step, ..self.clone() };
+        run.length = step.map_or(Length::All, Length::Steps);
+        run.plan = Plan { reads_on: false, may_skip: !skips.is_empty(), seconds: None, skips, ..run.plan };
+        run.machine.unlimited_after_failures = Some(failures);
+        run
+    }
+
     pub fn observe(&self, watcher: &mut dyn Watcher) -> Result<Observation, Error> {
-        let temporary = |error| {
-            Error::Usage(format!(
-                "The rehearsal's temporary folder failed: {error}. Set TMPDIR to a folder with free space."
-            ))
-        };
+        self.see_through(self.start()?, watcher, &mut |_, _| ())
+    }
+
+    pub fn start(&self) -> Result<Started, Error> {
         let folder = RunFolder::create(self.installation).map_err(temporary)?;
         let caches = Caches::open();
         self.write_orders(&folder, &caches).map_err(temporary)?;
         let supervisor = self
-            .start(&folder)
+            .spawn(&folder)
             .map_err(|error| Error::Fault(format!("the supervisor didn't start: {error}")))?;
-        let mut ram = Sampler::default();
-        let (processes, stop) = self.watch(supervisor, &folder, &mut ram, watcher).map_err(temporary)?;
+        Ok(Started { supervisor, folder, _caches: caches })
+    }
+
+    pub fn see_through(
+        &self,
+        started: Started,
+        watcher: &mut dyn Watcher,
+        onlooker: Onlooker,
+    ) -> Result<Observation, Error> {
+        let (folder, mut ram) = (&started.folder, Sampler::new(self.judges_ram && !self.is_silent));
+        let (processes, stop) =
+            self.watch(started.supervisor, folder, &mut ram, watcher, onlooker).map_err(temporary)?;
         let end = match (Outcome::load(folder.path()), stop) {
             (Some(Outcome::NotRun(why)), _) => return Err(Error::Usage(why)),
             (_, Some(End::Interrupted)) => End::Interrupted,
@@ -86,9 +128,13 @@ impl Run<'_> {
         })
     }
 
+    fn save_plan(&self, folder: &RunFolder) -> io::Result<()> {
+        Plan { steps: self.length.steps(), ..self.plan.clone() }.save(&folder.trace())
+    }
+
     fn write_orders(&self, folder: &RunFolder, caches: &Caches) -> io::Result<()> {
         self.machine.save(&folder.trace())?;
-        self.plan.save(&folder.trace())?;
+        self.save_plan(folder)?;
         let orders = Orders {
             command: self.command.clone(),
             environment: environment::of(self, folder),
@@ -99,7 +145,7 @@ impl Run<'_> {
         orders.save(folder.path())
     }
 
-    fn start(&self, folder: &RunFolder) -> io::Result<Supervisor> {
+    fn spawn(&self, folder: &RunFolder) -> io::Result<Supervisor> {
         let (program, arguments) =
             self.installation.supervisor.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
@@ -117,6 +163,7 @@ impl Run<'_> {
         folder: &RunFolder,
         ram: &mut Sampler,
         watcher: &mut dyn Watcher,
+        onlooker: Onlooker,
     ) -> io::Result<(Vec<Process>, Option<End>)> {
         let mut reader = Reader::new(&folder.trace());
         let mut read = |processes: &mut Vec<Process>| {
@@ -136,6 +183,7 @@ impl Run<'_> {
             }
             read(&mut processes)?;
             ram.look(supervisor.0.id(), &processes);
+            onlooker(&processes, ram.peak);
             let stop = stopper.look(&processes, start.elapsed());
             if has_ended || stop.is_some() {
                 break stop;

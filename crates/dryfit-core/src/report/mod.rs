@@ -41,6 +41,8 @@ pub struct Report {
     pub host_peak_bytes: Option<u64>,
     /// For each step.
     pub host_growth_bytes: Option<u64>,
+    /// What DataLoader workers keep in `/dev/shm`.
+    pub host_shared_bytes: Option<u64>,
     pub oom: Option<OutOfMemory>,
     pub breakdown: Option<Breakdown>,
     pub findings: Vec<Finding>,
@@ -245,14 +247,15 @@ impl Report {
 
     /// The first line, which depends on how much the input can tell.
     pub fn headline(&self) -> String {
-        let card = self.gpu.title();
+        let (card, cause) = (self.gpu.title(), self.findings.first().map(|finding| finding.cause));
         match (self.source, self.verdict, self.tight == Some(true)) {
             (Source::Rehearsal, Verdict::Fits, false) => format!("fits on {card}"),
             (Source::Rehearsal, Verdict::Fits, true) => format!("fits on {card}, but it is tight"),
-            (Source::Rehearsal, Verdict::Oom, _)
-                if self.findings.first().is_some_and(|it| it.cause == Cause::HostMemory) =>
-            {
+            (Source::Rehearsal, Verdict::Oom, _) if cause == Some(Cause::HostMemory) => {
                 "does not fit in the machine's RAM".into()
+            }
+            (Source::Rehearsal, Verdict::Oom, _) if cause == Some(Cause::SharedMemory) => {
+                "does not fit in the machine's shared memory".into()
             }
             (Source::Rehearsal, Verdict::Oom, false) => format!("does not fit on {card}"),
             (Source::Rehearsal, Verdict::Oom, true) => format!("does not fit on {card}, though it is close"),

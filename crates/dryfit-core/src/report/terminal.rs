@@ -136,7 +136,10 @@ impl Report {
             let growth = self.host_growth_bytes.filter(|bytes| *bytes > 0);
             let growth =
                 growth.map(|bytes| format!(", growing by {} a step", show(bytes))).unwrap_or_default();
-            page.labelled("host RAM", &format!("about {}{growth}", show(ram)));
+            let shared = self.host_shared_bytes.filter(|bytes| *bytes >= 1 << 20);
+            let shared =
+                shared.map(|bytes| format!(", with {} in /dev/shm", show(bytes))).unwrap_or_default();
+            page.labelled("host RAM", &format!("about {}{shared}{growth}", show(ram)));
         }
         if let Some(headroom) = self.headroom_bytes {
             let remark =

@@ -1,20 +1,38 @@
-//! Host memory, which only `--ram` has judged.
+//! Host memory, which is judged only against a size that the user gives.
 
 use dryfit_trace::Phase;
 
 use super::Observation;
 use super::growth::HORIZON;
-use crate::findings::host_memory;
+use crate::findings::{Finding, host_memory, shared_memory};
 use crate::report::{OutOfMemory, Report, Verdict, grouped};
 use crate::size::show;
 
-pub fn add_to(report: &mut Report, seen: &Observation, ram: Option<u64>) {
+/// The sizes of RAM and of `/dev/shm`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    pub ram: Option<u64>,
+    pub shm: Option<u64>,
+    /// The rehearsing machine's, which the real one may or may not share.
+    pub shm_here: Option<u64>,
+}
+
+pub fn add_to(report: &mut Report, seen: &Observation, limits: Limits) {
     let growth: u64 = seen.processes.iter().map(|process| process.host.growth_per_step()).sum();
     report.host_peak_bytes = seen.host_peak.map(|peak| peak.bytes);
     report.host_growth_bytes = seen.host_peak.map(|_| growth);
-    let Some(ram) = ram else { return };
+    report.host_shared_bytes = Some(shared_memory::needed(&seen.processes));
+    if !limits.ram.is_some_and(|ram| judge_ram(report, seen, growth, ram)) {
+        report.findings.extend(host_memory::plain_waste(&seen.processes, growth));
+    }
+    judge_shared_memory(report, seen, limits);
+}
+
+/// Says whether it gave a finding.
+fn judge_ram(report: &mut Report, seen: &Observation, growth: u64, ram: u64) -> bool {
     let Some(peak) = seen.host_peak else {
-        return withhold(report, "The RAM could not be read from /proc. Rehearse without --ram.".into());
+        withhold(report, "The RAM could not be read from /proc. Rehearse without --ram.".into());
+        return false;
     };
     report
         .caveats
@@ -25,37 +43,60 @@ pub fn add_to(report: &mut Report, seen: &Observation, ram: Option<u64>) {
         None => peak.step,
         Some(room) => match room.checked_div(growth) {
             Some(more) if more < HORIZON => steps - skipped.min(steps) + more + 1,
-            _ => return,
+            _ => return false,
         },
     };
     let is_reached = peak.bytes > ram || full_at <= steps;
     if !is_reached && report.ran_to_its_end == Some(true) {
-        return;
+        return false;
     }
-    let finding = host_memory::find(peak, growth, ram);
-    let gpu_fails_at = report.oom.as_ref().and_then(|oom| oom.step);
-    if is_reached && report.verdict != Verdict::Unknown && gpu_fails_at.is_none_or(|step| full_at < step) {
-        report.findings.insert(0, finding);
-        (report.verdict, report.headroom_bytes, report.tight, report.needed_bytes) =
-            (Verdict::Oom, None, None, None);
-        report.oom = Some(OutOfMemory {
-            step: Some(full_at),
-            phase: Some(Phase::Other),
-            extrapolated: peak.bytes <= ram,
-            ..OutOfMemory::default()
-        });
-        return;
+    let finding = host_memory::find(&seen.processes, peak, growth, ram);
+    if is_reached {
+        fail(report, finding, full_at, peak.bytes <= ram);
+        return true;
     }
     report.findings.push(finding);
+    let (growth, step) = (show(growth), grouped(full_at));
     withhold(
         report,
         format!(
-            "What ran fitted, but RAM grows by {} with each step, which fills it at about step {}. Mend the growth, or \
-         rehearse with --all.",
-            show(growth),
-            grouped(full_at)
+            "What ran fitted, but RAM grows by {growth} with each step, which fills it at about step {step}. Mend the \
+             growth, or rehearse with --all."
         ),
     );
+    true
+}
+
+fn judge_shared_memory(report: &mut Report, seen: &Observation, limits: Limits) {
+    let find = |room: Option<u64>, whose| shared_memory::find(&seen.processes, room?, whose);
+    if limits.shm.is_none() {
+        let by_default = || find(limits.ram.map(|ram| ram / 2), "its usual size, half the RAM,");
+        report.findings.extend(by_default().or_else(|| find(limits.shm_here, "its size on this machine")));
+    } else if let Some(finding) = find(limits.shm, "its size") {
+        let shm = limits.shm.unwrap_or(0);
+        let steps = seen.processes.iter().flat_map(|process| process.host.step_when_queue_passed(shm));
+        // Several ranks' queues may overfill it only together.
+        fail(report, finding, steps.min().unwrap_or(1), false);
+    }
+}
+
+/// Makes this the verdict, unless something else fails first.
+fn fail(report: &mut Report, finding: Finding, step: u64, extrapolated: bool) {
+    let earlier = report.oom.as_ref().and_then(|oom| oom.step).is_some_and(|other| other <= step);
+    if earlier || report.verdict == Verdict::Unknown {
+        return report.findings.push(finding);
+    }
+    (report.verdict, report.headroom_bytes, report.tight, report.needed_bytes) =
+        (Verdict::Oom, None, None, None);
+    report.oom = Some(OutOfMemory {
+        step: Some(step),
+        phase: Some(Phase::Other),
+        file: finding.file.clone(),
+        line: finding.line,
+        extrapolated,
+        ..OutOfMemory::default()
+    });
+    report.findings.insert(0, finding);
 }
 
 fn withhold(report: &mut Report, reason: String) {

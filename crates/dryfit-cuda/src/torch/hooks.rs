@@ -41,6 +41,10 @@ export_value! {
         }
     }
 
+    fn dryfit_heap_bytes() -> usize {
+        linker::heap_bytes().unwrap_or(0)
+    }
+
     fn dryfit_level(layout: In<i64>) -> c_int {
         knowledge::level(&view(&layout)) as c_int
     }

@@ -39,7 +39,11 @@ def take_of_garbage() -> None:
 def is_filling_a_queue() -> bool:
     with garbage.paused():
         walk = Walk()
-        return any(walk.is_filling_a_queue for _ in walk.tensors(_roots()[0]))
+        return any(walk.is_filling_a_queue for _ in walk.tensors(users_variables()))
+
+
+def users_variables() -> list[Named]:
+    return _roots()[0]
 
 
 def _running() -> Iterator[FrameType]:
@@ -73,7 +77,7 @@ def _record(tensors: Iterable[tuple[str, torch.Tensor]], *, is_garbage: bool) ->
             by_name.setdefault(name, []).append(tensor)
     holders, nodes_left = [], _MAX_NODES_IN_ALL
     for name, held in sorted(by_name.items(), key=lambda item: -len(item[1])):
-        nodes = _graph_nodes(held, min(_MAX_NODES, nodes_left))
+        nodes = graph_nodes(held, min(_MAX_NODES, nodes_left))
         nodes_left -= nodes
         holder = {"variable": name, "addresses": [_address(tensor) for tensor in held], "graph_nodes": nodes}
         shown = sum(tensor.numel() * tensor.element_size() for tensor in held)
@@ -89,7 +93,7 @@ def _address(tensor: torch.Tensor) -> int:
         return 0
 
 
-def _graph_nodes(tensors: list[torch.Tensor], most: int) -> int:
+def graph_nodes(tensors: list[torch.Tensor], most: int) -> int:
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     # The nodes are kept, since their wrappers would otherwise come and go with new identities.
     seen: set[Any] = set()

@@ -1,6 +1,7 @@
-"""Walks from variables to the GPU tensors that they hold, running none of the script's code."""
+"""Walks from variables to the tensors that they hold, running none of the script's code."""
 
 import itertools
+import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from dryfit.rehearsal.hooks import sites
 
-Named = tuple[str, object]
+Named = tuple[str, Any]
 
 _MAX_OBJECTS = 400_000
 _MAX_NAME = 120
@@ -29,15 +30,18 @@ _OF_A_MODULE = ("_parameters", "_buffers")
 class Walk:
     """Each tensor is found once, by the shortest way from the earliest roots."""
 
-    def __init__(self, most: int = _MAX_OBJECTS, within: set[int] | None = None) -> None:
-        """`within` has the `id` of each object that may be entered."""
+    def __init__(
+        self, most: int = _MAX_OBJECTS, within: set[int] | None = None, *, on_host: bool = False
+    ) -> None:
+        """`within` has the `id` of each object that may be entered. `on_host` adds the CPU's arrays."""
         self._within = within
+        self._on_host = on_host
         self.is_filling_a_queue = False
         """Whether tensors were found in a `deque` that has yet to reach its `maxlen`."""
         self._seen: set[int] = set()
         self._most = most
 
-    def tensors(self, roots: Iterable[Named]) -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(self, roots: Iterable[Named]) -> Iterator[tuple[str, Any]]:
         # Items of a collection go by its name alone, however deep they lie.
         waiting = deque((name, value, False) for name, value in roots)
         while waiting and len(self._seen) < self._most:
@@ -49,8 +53,10 @@ class Walk:
                 continue
             self._seen.add(id(value))
             if issubclass(kind, torch.Tensor):
-                if _is_on_gpu(value):
-                    yield name, value  # type: ignore[misc]
+                if _is_plain(value) and (self._on_host or value.is_cuda):
+                    yield name, value
+            elif self._on_host and kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+                yield name, value
             elif kind is types.FunctionType:
                 waiting.extend((*cell, False) for cell in _closure(value))
             else:
@@ -68,22 +74,21 @@ class Walk:
         is_unfilled = kind is deque and len(value) < (value.maxlen or 0)
         if len(items) <= _LONG and not is_unfilled:
             return items
-        has_tensors = self._most > _OBJECTS_PER_SAMPLE and any(map(_has_tensors, _samples(items)))
+        has_tensors = self._most > _OBJECTS_PER_SAMPLE and any(map(self._has_tensors, _samples(items)))
         self.is_filling_a_queue |= is_unfilled and has_tensors
         return items if has_tensors else []
+
+    def _has_tensors(self, item: object) -> bool:
+        return next(Walk(_OBJECTS_PER_SAMPLE, on_host=self._on_host).tensors([("", item)]), None) is not None
 
 
 def _samples(items: list[object]) -> list[object]:
     return [*items[:1], *items[len(items) // 2 :][:1], *items[-1:]]
 
 
-def _has_tensors(item: object) -> bool:
-    return next(Walk(_OBJECTS_PER_SAMPLE).tensors([("", item)]), None) is not None
-
-
-def _is_on_gpu(tensor: Any) -> bool:
+def _is_plain(tensor: Any) -> bool:
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
-    return bool(is_plain and tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested)
+    return bool(is_plain and tensor.layout is torch.strided and not tensor.is_nested)
 
 
 def _is_record(mapping: dict[Any, Any]) -> bool:

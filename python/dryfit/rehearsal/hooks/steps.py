@@ -2,6 +2,8 @@
 
 import weakref
 
+from dryfit.rehearsal.lookahead.plan import Plan
+
 # An optimizer that has sat out this many of another's steps has been left behind by the script.
 _MAX_LEAD = 100
 
@@ -9,9 +11,9 @@ _MAX_LEAD = 100
 class Steps:
     """The count follows the first optimizer to step, and passes on only when that one is dropped."""
 
-    def __init__(self, wanted: int | None) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.done = 0
-        self._wanted = wanted
+        self._plan = plan
         self._leader: weakref.ref[object] | None = None
         self._since_leader: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._idle: weakref.WeakSet[object] = weakref.WeakSet()
@@ -37,9 +39,12 @@ class Steps:
     def skip(self, steps: int) -> None:
         self.done += steps
 
+    def _are_enough(self) -> bool:
+        return self._plan.steps is not None and self.done >= self._plan.steps
+
     def would_pass_the_last(self, optimizer: object) -> bool:
-        return self._wanted is not None and self.done >= self._wanted and self._leads(optimizer)
+        return self._are_enough() and self._leads(optimizer)
 
     def are_done(self) -> bool:
         """Not while another optimizer has yet to make its state: a GAN's second one steps later."""
-        return self._wanted is not None and self.done >= self._wanted and not self._idle
+        return self._are_enough() and not self._idle

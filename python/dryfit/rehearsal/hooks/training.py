@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,10 +15,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from dryfit._torch_private.loop import around_backward, is_inside_another_step
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.evidence import garbage
+from dryfit.rehearsal.evidence.hoarding import Hoarding
 from dryfit.rehearsal.hooks import faults, labels, sites
 from dryfit.rehearsal.hooks.data import Data
 from dryfit.rehearsal.hooks.steps import Steps
 from dryfit.rehearsal.lookahead.guide import Guide
+from dryfit.rehearsal.lookahead.plan import Plan
 
 BETWEEN_PASSES = ("setup", "other")
 
@@ -31,12 +32,14 @@ class Loop:
         self.phase = "setup"
         self.turn = 0
         """Rises with each batch and backward pass, but not between a forward pass and its backward one."""
-        self._steps = Steps(int(os.environ.get("DRYFIT_STEPS") or 0) or None)
+        self._plan = Plan.load()
+        self._steps = Steps(self._plan)
         self._in_backward = False
         self._in_step = False
         self._has_searched = False
+        self._hoarding = Hoarding()
         self.data = Data()
-        self.guide = Guide(self.on_batch, self.data.on_exhausted, self._steps.skip)
+        self.guide = Guide(self._plan, self.on_batch, self.data.on_exhausted, self._steps.skip)
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._has_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -172,6 +175,8 @@ class Loop:
         if self._steps.count(optimizer):
             self.find_models_once()
             virtual_gpu.record("step")
+            self._hoarding.after_step()
+            self._plan.wait_for_news(self._steps.done)
             self.guide.after_step()
 
 

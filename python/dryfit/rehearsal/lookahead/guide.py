@@ -12,7 +12,7 @@ from dryfit._torch_private.loop import requested_bytes
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.evidence import census
 from dryfit.rehearsal.hooks.process import wait_to_be_ended
-from dryfit.rehearsal.lookahead.batches import suspects
+from dryfit.rehearsal.lookahead.batches import queues, suspects
 from dryfit.rehearsal.lookahead.batches.collating import Collate
 from dryfit.rehearsal.lookahead.batches.feed import Entry, Feed
 from dryfit.rehearsal.lookahead.batches.probes import Probes
@@ -32,14 +32,15 @@ class Guide:
 
     def __init__(
         self,
+        plan: Plan,
         on_batch: Callable[[int], None],
         on_exhausted: Callable[[int], None],
         on_skip: Callable[[int], None],
     ) -> None:
         self._on_batch, self._on_exhausted, self._on_skip = on_batch, on_exhausted, on_skip
-        self._plan = plan = Plan.load()
+        self._plan = plan
         self._itinerary = itinerary = Itinerary(plan.seconds)
-        self._probes = Probes(plan.probes)
+        self._probes = Probes(plan)
         self._training = Track(plan, itinerary, lambda: self._tally(self._evaluations), trains=True)
         self._evaluation = Track(plan, itinerary, lambda: self._tally(0), trains=False)
         self._unfed_training, self._unfed_evaluation = Unfed(plan, trains=True), Unfed(plan, trains=False)
@@ -60,8 +61,12 @@ class Guide:
         loaders.take_over(
             lambda loader, iterator, start: Feed(loader, iterator, start, self._on_delivery),
             Collate,
-            self._itinerary.on_loader,
+            self._on_loader,
         )
+
+    def _on_loader(self, loader: object) -> None:
+        self._itinerary.on_loader(loader)
+        queues.on_loader(loader)
 
     def _on_delivery(self, feed: Feed, entry: Entry) -> None:
         feed.is_on_main_thread &= threading.current_thread() is threading.main_thread()

@@ -78,6 +78,7 @@ impl Report {
             (reserved, peak(self.peak_reserved_bytes)),
             ("The card has for PyTorch", room.map(show)),
             ("Headroom", self.headroom_bytes.map(show)),
+            ("Host RAM", self.host_peak_bytes.map(show)),
         ];
         figures.into_iter().filter_map(|(name, value)| Some((name, value?)))
     }

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dryfit.rehearsal.lookahead.batches.shapes import Shape, is_length, shape_of
+from torch.utils.data import get_worker_info
+
+from dryfit.rehearsal.lookahead.batches.shapes import Shape, is_length, shape_of, tensor_bytes
 
 _FIRST_BATCHES = 3
 _MAX_ROWS = 1 << 16
@@ -17,6 +19,8 @@ class Measures:
     rows: list[Shape] | None = None
     is_sample: bool = False
     """Whether its rows were measured to learn what is usual, and not because it is big."""
+    shared_bytes: int = 0
+    """What a worker sends of it through shared memory."""
 
 
 class Measured(NamedTuple):
@@ -41,6 +45,7 @@ class Collate:
         batch = self._collate(samples)
         shape = shape_of(batch, count, contents=1)
         measures = Measures(shape, count, is_sample=self._calls >= self._next_sample)
+        measures.shared_bytes = tensor_bytes(batch) if get_worker_info() else 0
         if self._calls < _FIRST_BATCHES:
             self._usual = {axis: min(size, self._usual.get(axis, size)) for axis, size in shape.items()}
         self._calls += 1

@@ -13,6 +13,7 @@ import torch
 from dryfit._torch_private import loaders
 from dryfit.rehearsal.hooks import seeds
 from dryfit.rehearsal.lookahead.batches.collating import Measured, Measures
+from dryfit.rehearsal.lookahead.batches.queues import Queue
 from dryfit.rehearsal.lookahead.batches.shapes import Axis, Shape, is_length, shape_of
 from dryfit.rehearsal.lookahead.batches.sizes import Sizes
 
@@ -75,6 +76,7 @@ class Feed:
         self._has_drawn = False
         self._first: Measures | None = None
         self._charted = Sizes()
+        self._queue = Queue(loader, iterator)
         with seeds.left_alone():
             # Every iterator draws a seed for its workers, which says nothing about the order.
             if loader.generator is None and not hasattr(iterator, "_dryfit_pass"):
@@ -148,6 +150,7 @@ class Feed:
                 made = loaders.fetch(iterator)
         except StopIteration:
             self._end = self._read
+            self._queue.end()
             return Entry(0, Measures({}), error=StopIteration())
         except Exception as error:
             return Entry(0, Measures({}), self._drawn.popleft() if self._drawn else None, error=error)
@@ -161,6 +164,7 @@ class Feed:
             indices = range(self._rows_read, self._rows_read + (measures.count or 1))
             self._rows_read = indices.stop
         self._tally(measures)
+        self._queue.add(measures.shared_bytes)
         return Entry(0, measures, indices, batch)
 
     def _tally(self, measures: Measures) -> None:

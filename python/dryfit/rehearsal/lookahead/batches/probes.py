@@ -10,6 +10,7 @@ from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.lookahead.batches.feed import Entry, Feed
 from dryfit.rehearsal.lookahead.batches.shapes import EACH, MAX_NESTING, Axis, fields_of, name_of, sizes_of
 from dryfit.rehearsal.lookahead.growth import busiest_card
+from dryfit.rehearsal.lookahead.plan import Plan
 
 # Shifted labels are a token shorter or longer.
 _SHIFT = 2
@@ -55,13 +56,17 @@ class _Shortening:
 
 
 class Probes:
-    def __init__(self, orders: dict[str, Any] | None) -> None:
-        self._orders = orders or {}
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._batches: list[tuple[int, Any]] = []
         self._dataset: int | None = None
         self._axis: Axis = ()
         self._turns: int | None = None
         self._others: list[int] = []
+
+    @property
+    def _orders(self) -> dict[str, Any]:
+        return self._plan.probes or {}
 
     def are_under_way(self) -> bool:
         return bool(self._batches)

@@ -1,5 +1,6 @@
 """The sizes of everything in a batch, and whether some batch that ran was at least as big in all of them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -55,6 +56,7 @@ class _Measure:
     def __init__(self, rows: int | None) -> None:
         self.shape: Shape = {}
         self.integers: list[tuple[Axis, torch.Tensor]] = []
+        self.tensor_bytes = 0
         self._rows = rows
         self._seen: set[int] = set()
 
@@ -83,6 +85,7 @@ class _Measure:
                 self._most((*path, dimension), size)
                 items *= size
             self._sum(path, items)
+            self.tensor_bytes += items * value.element_size() if isinstance(value, torch.Tensor) else 0
             if type(value) is torch.Tensor and value.is_cpu and value.dtype in _COUNTS and items:
                 self.integers.append((path, value))
         elif isinstance(value, list | tuple):
@@ -111,6 +114,13 @@ class _Measure:
 
 
 _COUNTS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.int8, torch.bool)
+
+
+def tensor_bytes(value: Any) -> int:
+    measure = _Measure(None)
+    with contextlib.suppress(Exception):
+        measure.add(value, ())
+    return measure.tensor_bytes
 
 
 def shape_of(value: Any, rows: int | None = None, *, contents: int = 0) -> Shape:
