@@ -136,3 +136,47 @@ def test_no_weights_downloads_no_checkpoint_and_runs_none_on_the_cpu(run_warm, s
     on_cpu = run_warm("--no-weights", path, "cpu", imports=FRAMEWORKS)
     assert (on_cpu.status, on_cpu.report["verdict"]) == (2, "unknown")
     assert "Leave out --no-weights" in on_cpu.report["reason"]
+
+
+def test_a_checkpoint_takes_no_disk_space_and_reads_back(run_warm, script):
+    path = script("""
+        import safetensors.torch
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(20))).cuda()
+        model.register_buffer("counts", torch.arange(1 << 20).cuda())
+        torch.optim.SGD(model.parameters())
+        model(torch.ones(1024, device="cuda"))
+        for save, load in [(torch.save, torch.load), (safetensors.torch.save_file, safetensors.torch.load_file)]:
+            save(model.state_dict(), "saved")
+            status = os.stat("saved")
+            assert status.st_size > 88 << 20 and status.st_blocks * 512 < 10 << 20, status
+            loaded = load("saved")
+            assert loaded["counts"].cpu().equal(torch.arange(1 << 20))
+            model.load_state_dict(loaded)
+    """)
+    assert run_warm("--all", path).report["verdict"] == "fits"
+
+
+def test_zeros_that_become_holes_leave_the_same_file(run, script):
+    path = script(
+        """
+        import os, random
+        random.seed(0)
+        for flags in [0, os.O_APPEND]:
+            file, expected, at = os.open(f"file{flags}", os.O_RDWR | os.O_CREAT | flags), bytearray(), 0
+            for _ in range(60):
+                sizes = random.choices([0, 5, 1 << 18, 700_001], k=random.randint(1, 3))
+                parts = [random.choice([bytes(n), b"x" * n, bytes(n) + b"y"]) for n in sizes]
+                data = b"".join(parts)
+                at = len(expected) if flags else os.lseek(file, random.randint(0, len(expected)), os.SEEK_SET)
+                assert (os.write(file, data) if len(parts) == 1 else os.writev(file, parts)) == len(data)
+                expected[at : at + len(data)] = data
+                assert os.lseek(file, 0, os.SEEK_CUR) == at + len(data)
+            assert os.pread(file, 1 << 30, 0) == expected
+        try:
+            os.write(os.open("file0", os.O_RDONLY), bytes(1 << 20))
+        except OSError:
+            print("all as usual")
+        """,
+        prelude="",
+    )
+    assert "all as usual" in run("--all", path).out

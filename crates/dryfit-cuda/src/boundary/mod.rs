@@ -6,3 +6,4 @@ pub mod linker;
 pub mod pages;
 pub mod pointers;
 pub mod process;
+mod sparse_files;

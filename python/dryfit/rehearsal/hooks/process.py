@@ -1,6 +1,7 @@
 """The start and end of a rehearsed process. Nothing here imports torch."""
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -68,12 +69,25 @@ def _watch_exit() -> None:
     atexit.register(virtual_gpu.record, "exiting")
 
 
+def _skip_teardown(fatal: list[bool]) -> None:
+    """The last of the exit handlers. Freeing torch's modules would hold up the second run for seconds."""
+    if any(fatal) and not sys.flags.inspect:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(1)
+
+
 def _watch_crashes() -> None:
     """If the script installs an excepthook of its own, its crash is still known by the exit status."""
     show, show_for_thread = sys.excepthook, threading.excepthook
+    fatal: list[bool] = []
+    atexit.register(_skip_teardown, fatal)
 
     def on_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         _record_crash(error)
+        # A script may call the hook itself, and go on.
+        fatal.append(sys._getframe().f_back is None and _is_out_of_memory(error))
         trace = _without_hooks(trace)
         show(kind, error.with_traceback(trace), trace)
 

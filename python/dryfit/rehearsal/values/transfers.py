@@ -69,7 +69,7 @@ def _saves_large_weight(call: Call) -> bool:
     """One with no values, in a way that allocates nothing. The CUDA code would only write zeros."""
     target, source = call.args[:2]
     is_plain = source.is_contiguous() and (source.dtype, source.shape) == (target.dtype, target.shape)
-    if not is_plain or call.is_nested or source.numel() <= MAX_STAND_INS or not _is_being_saved(source):
+    if not is_plain or call.is_nested or source.numel() < pages.MIN_ITEMS or not _is_being_saved(source):
         return False
     return any(gap.numel() == source.numel() for gap in memory.without_values(source))
 

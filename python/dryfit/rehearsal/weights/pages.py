@@ -7,6 +7,8 @@ import torch
 
 from dryfit.rehearsal.weights import recipes
 
+# Many pages, even where they are large.
+MIN_ITEMS = 1 << 18
 _MAX_AREA_BYTES = 1 << 28
 
 _advise = ctypes.CDLL(None).madvise
@@ -29,7 +31,7 @@ def keep_apart(storage: torch.UntypedStorage) -> None:
 def zero_without_ram(tensor: torch.Tensor) -> bool:
     """Give a large tensor's pages back, which makes them read as zeros. Say whether that could be done."""
     storage = recipes.storage_of(tensor)
-    if storage is None or not storage.resizable() or tensor.numel() < recipes.MIN_ITEMS:
+    if storage is None or not storage.resizable() or tensor.numel() < MIN_ITEMS:
         return False
     if not tensor.is_contiguous() or tensor.is_pinned():
         return False
