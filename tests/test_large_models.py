@@ -140,12 +140,12 @@ def test_no_weights_downloads_no_checkpoint_and_runs_none_on_the_cpu(run_warm, s
 
 def test_a_checkpoint_takes_no_disk_space_and_reads_back(run_warm, script):
     path = script("""
-        import safetensors.torch
+        from safetensors.torch import load_file, save_file
         model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(20))).cuda()
         model.register_buffer("counts", torch.arange(1 << 20).cuda())
         torch.optim.SGD(model.parameters())
         model(torch.ones(1024, device="cuda"))
-        for save, load in [(torch.save, torch.load), (safetensors.torch.save_file, safetensors.torch.load_file)]:
+        for save, load in [(torch.save, torch.load), (save_file, load_file)]:
             save(model.state_dict(), "saved")
             status = os.stat("saved")
             assert status.st_size > 88 << 20 and status.st_blocks * 512 < 10 << 20, status
