@@ -131,8 +131,8 @@ if __name__ == "__main__":
     if IS_CPU_TIME:
         torch.set_num_threads(1)
     compare("chunk, ragged", contrastive(False, False), contrastive(False, True))
-    compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True), rounds=7)
-    compare("chunk, fixed shapes, same pieces", contrastive(True, False), contrastive(True, True), rounds=7)
+    compare("chunk, fixed shapes", contrastive(True, False), contrastive(True, True), rounds=21)
+    compare("chunk, fixed shapes, same pieces", contrastive(True, False), contrastive(True, True), rounds=21)
     compare("backward, ragged", classification(False, False), classification(False, True))
     compare(
         "backward, ragged, trimming peer", classification(False, False, True), classification(False, True)
