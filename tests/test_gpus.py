@@ -86,9 +86,24 @@ def test_trainer_takes_the_world_size_from_its_environment(run_warm, script):
     assert (report["verdict"], report["coverage"]["steps_run"]) == ("fits", 192 // 8 // 8)
 
 
+def test_a_cluster_may_have_gloo_beside_nccl(run_warm, script):
+    path = script("""
+        dist = torch.distributed
+        dist.init_process_group("cpu:gloo,cuda:nccl")
+        gathered = [None] * 4
+        dist.all_gather_object(gathered, "mine", dist.new_group(backend="gloo"))
+        assert gathered == ["mine"] * 4
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        train(2)
+    """)
+    report = run_warm("--world-size", "4", path).report
+    assert report["verdict"] == "fits"
+    assert any("Gloo" in caveat for caveat in report["caveats"])
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
-    [('("gloo")', "makes a Gloo group"), ('("nccl", rank=0, world_size=2)', "chooses its own ranks")],
+    [('("gloo")', "use Gloo alone"), ('("nccl", rank=0, world_size=2)', "chooses its own ranks")],
 )
 def test_a_cluster_never_waits_for_ranks_that_do_not_exist(run_warm, script, call, words):
     result = run_warm("--world-size", "4", script(f"torch.distributed.init_process_group{call}"))

@@ -26,8 +26,8 @@ import pytest
             "never used the GPU",
         ),
         (
-            "import ctypes; train(1); ctypes.CDLL('libcuda.so.1').cuMemAllocManaged(0, 0, 0)",
-            "cuMemAllocManaged",
+            "import ctypes; train(1); ctypes.CDLL('libcuda.so.1').cuArrayCreate_v2(0, 0)",
+            "cuArrayCreate",
         ),
         ("import ctypes; train(1); ctypes.CDLL(None).cudaDeviceReset()", "cudaDeviceReset"),
         (

@@ -84,7 +84,7 @@ def test_updates_by_hand_end_too(run_warm, script):
 def test_a_shell_script_does_not_go_on_to_its_next_line(run, script, project):
     script("train(1000)")
     (project / "job.sh").write_text(f"'{DRYFIT[0]}' train.py\necho next line\n")
-    result = run("job.sh")
+    result = run("--steps", "5", "job.sh")
     assert (result.status, "next line" in result.out) == (0, False)
 
 

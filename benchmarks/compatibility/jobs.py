@@ -1,4 +1,7 @@
-"""A small training job for each library: `jobs.py NAME`. A docstring names the packages, then the job."""
+"""A small training job for each library: `jobs.py [--packages=FOLDER] NAME`.
+
+A job's docstring names its packages, and then what it does.
+"""
 
 import sys
 import tempfile
@@ -94,6 +97,41 @@ def paged_adam() -> None:
 
 
 @job
+def trainer() -> None:
+    """transformers: Trainer, with float16 and a checkpoint"""
+    from transformers import Trainer, TrainingArguments
+
+    rows: Any = [{"input_ids": [row] * 256, "labels": [row] * 256} for row in range(24)]
+    Trainer(decoder(), TrainingArguments(tempfile.mkdtemp(), fp16=True, report_to=[]), None, rows).train()
+
+
+@job
+def lightning_trainer() -> None:
+    """lightning: Trainer, with bfloat16"""
+    import lightning
+    import torch
+
+    class Module(lightning.LightningModule):
+        def training_step(self, ids: Any) -> Any:
+            return self.get_submodule("decoder")(ids, labels=ids).loss
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.AdamW(self.parameters())
+
+    module = Module()
+    module.add_module("decoder", decoder().train())
+    lightning.Trainer(max_epochs=1, precision="bf16-mixed").fit(module, [tokens().cpu() for _ in range(3)])
+
+
+@job
+def compiled() -> None:
+    """torch: `torch.compile`"""
+    import torch
+
+    train_decoder(torch.compile(decoder(n_layer=2)))
+
+
+@job
 def supervised_fine_tuning() -> None:
     """trl: SFTTrainer"""
     from datasets import Dataset
@@ -136,6 +174,29 @@ def sentences() -> None:
 
 
 @job
+def documents() -> None:
+    """flair: The document classifier, with a GRU"""
+    import flair.data
+    import flair.embeddings
+    import flair.models
+    import flair.trainers
+
+    def rows(count: int) -> list[Any]:
+        sentences = (flair.data.Sentence("Measure twice. " * (5 + row)) for row in range(count))
+        return [sentence.add_label("topic", "ab"[row % 2]) for row, sentence in enumerate(sentences)]
+
+    corpus = flair.data.Corpus(rows(64), rows(8), rows(8))
+    words = flair.embeddings.OneHotEmbeddings.from_corpus(corpus)
+    model = flair.models.TextClassifier(
+        flair.embeddings.DocumentRNNEmbeddings([words]),
+        label_type="topic",
+        label_dictionary=corpus.make_label_dictionary("topic"),
+    )
+    assert next(model.parameters()).is_cuda
+    flair.trainers.ModelTrainer(model, corpus).train(tempfile.mkdtemp(), max_epochs=2)
+
+
+@job
 def images() -> None:
     """timm: ConvNeXt"""
     import timm
@@ -171,4 +232,5 @@ def monitoring() -> None:
 
 
 if __name__ == "__main__":
-    JOBS[sys.argv[1]]()
+    sys.path[:0] = [word.removeprefix("--packages=") for word in sys.argv[1:-1]]
+    JOBS[sys.argv[-1]]()

@@ -1,46 +1,61 @@
 """Rehearses each of jobs.py's jobs, and rewrites docs/compatibility.md. `table.py NAME...` only prints."""
 
 import sys
-from importlib.metadata import version
+import textwrap
+from importlib.metadata import distributions
 from pathlib import Path
 
 import dryfit
 import jobs
 
-PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
+ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "docs" / "compatibility.md"
 # Every Transformers job gets it.
 UNIVERSAL_CAVEAT = "Hub kernels"
 
 HEAD = """\
 # Compatibility
 
-`scripts/compatibility` writes this page. It rehearses a small job for each library on an a100-40gb, with
-torch {torch}. **Tested** means that the job ran to its end with no caveat, **approximate** that it had the
+`scripts/compatibility` writes this page. It rehearses a small job for each library on an a100-40gb, in two
+environments. **Tested** means that the job ran to its end with no caveat, **approximate** that it had the
 caveats shown, and **unsupported** that it got no verdict. No peak here was compared with a real card's, as
-[these were](accuracy.md). [Limits](limits.md#platforms) lists the other versions of torch. Trainer,
-Lightning, [DDP and FSDP2](gpus.md) and [notebooks](run.md#notebooks) are in the ordinary tests.
-
-| Library | Job | Status | Peak | Notes |
-|---|---|---|--:|---|
+[these were](accuracy.md). [DDP and FSDP2](gpus.md) and [notebooks](run.md#notebooks) are in the
+ordinary tests.
 """
+COLUMNS = "| Library | Job | Status | Peak | Notes |\n|---|---|---|--:|---|\n"
 
 
-def row(name: str) -> str:
-    packages, _, title = str(jobs.JOBS[name].__doc__).partition(": ")
-    report = dryfit.rehearse([jobs.__file__, name], gpu="a100-40gb", all=True)
-    notes = [report.reason] if report.reason else report.caveats
-    gists = [note.partition(". ")[0].partition(" at ")[0] for note in notes if UNIVERSAL_CAVEAT not in note]
-    status = "unsupported" if not report else "approximate" if gists else "tested"
-    libraries = ", ".join(f"{package} {version(package)}" for package in packages.split())
-    peak = f"{report.peak_allocated_bytes >> 20:,} MiB" if report else ""
-    remarks = " ".join(gist.removesuffix(".") + "." for gist in gists)
-    return f"| {libraries} | {title} | {status} | {peak} | {remarks} |\n"
+class Stack:
+    """An environment that `scripts/compatibility` has made."""
+
+    def __init__(self, environment: Path, *more_packages: Path) -> None:
+        folders = [str(it) for it in (*more_packages, *environment.glob("lib/*/site-packages"))]
+        self.versions = {it.name.lower().replace("_", "-"): it.version for it in distributions(path=folders)}
+        search = [f"--packages={folder}" for folder in more_packages]
+        self._command = [str(environment / "bin" / "python"), jobs.__file__, *search]
+
+    def row(self, name: str) -> str:
+        packages, _, title = str(jobs.JOBS[name].__doc__).partition(": ")
+        if not self.versions.keys() >= set(packages.split()):
+            return ""
+        report = dryfit.rehearse([*self._command, name], gpu="a100-40gb", all=True)
+        notes = [report.reason] if report.reason else report.caveats
+        gists = [it.partition(". ")[0].partition(" at ")[0] for it in notes if UNIVERSAL_CAVEAT not in it]
+        status = "unsupported" if not report else "approximate" if gists else "tested"
+        peak = f"{report.peak_allocated_bytes >> 20:,} MiB" if report else ""
+        remarks = textwrap.shorten(" ".join(gist.removesuffix(".") + "." for gist in gists), 400)
+        row = f"| {self.naming(packages)} | {title} | {status} | {peak} | {remarks} |\n"
+        print(row, end="", flush=True)
+        return row
+
+    def naming(self, packages: str) -> str:
+        return ", ".join(f"{package} {self.versions[package]}" for package in packages.split())
 
 
 if __name__ == "__main__":
-    rows = []
-    for name in sys.argv[1:] or jobs.JOBS:
-        rows.append(row(name))
-        print(rows[-1], end="", flush=True)
+    page = HEAD
+    for stack in Stack(ROOT / ".venv", ROOT / "target/compatibility"), Stack(ROOT / ".tools/older-stack"):
+        page += f"\n## {stack.naming('torch transformers')}\n\n{COLUMNS}"
+        page += "".join(map(stack.row, sys.argv[1:] or jobs.JOBS))
     if not sys.argv[1:]:
-        PAGE.write_text(HEAD.format(torch=version("torch")) + "".join(rows))
+        PAGE.write_text(page)

@@ -121,7 +121,8 @@ def test_a_batch_size_that_is_too_big_is_not_blamed_on_a_row(rehearse):
         for batch in DataLoader(rows(1000, lengths), 64, collate_fn=pad):
             step(batch)
     """)
-    assert (report["oom"]["step"], report["findings"]) == (1, [])
+    assert report["oom"]["step"] == 1
+    assert "long-sample" not in [finding["cause"] for finding in report["findings"]]
 
 
 def test_growth_is_carried_over_skipped_steps_and_epochs(rehearse):

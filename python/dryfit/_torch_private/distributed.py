@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,13 +73,27 @@ def without_splitting() -> None:
     c10d._get_split_source = lambda *_: None
 
 
-def before_gloo(action: Callable[[], None]) -> None:
-    gloo: Any = dist.ProcessGroupGloo
-    create = gloo.__init__
+def with_lone_gloo(on_group: Callable[[], None]) -> None:
+    """Gloo would wait for the other ranks. PyTorch's fake backend answers with this one's data."""
+    c10d: Any = dist.distributed_c10d
+    real = c10d.ProcessGroupGloo
+    fake: Any = torch._C._distributed_c10d.FakeProcessGroup
+    # What some releases ask of a new Gloo backend.
+    fake._set_sequence_number_for_group = lambda _: None
+    if not hasattr(fake, "options"):
+        fake.options = types.SimpleNamespace()
 
-    def tell_and_create(self: Any, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
-        if size > 1:
-            action()
-        create(self, store, rank, size, *args, **kwargs)
+    class StandsForGloo(type):
+        def __instancecheck__(cls, backend: Any) -> bool:
+            return isinstance(backend, real | fake)
 
-    gloo.__init__ = tell_and_create
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+        def __call__(cls, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
+            if size == 1:
+                return real(store, rank, size, *args, **kwargs)
+            on_group()
+            return getattr(fake, "_create_internal", fake)(rank, size)
+
+    c10d.ProcessGroupGloo = StandsForGloo(real.__name__, (), {})

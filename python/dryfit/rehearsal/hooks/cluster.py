@@ -1,13 +1,17 @@
 """`--world-size`: this process is rank 0 of a job whose other ranks don't exist."""
 
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from dryfit._torch_private.distributed import before_gloo, take_over_rendezvous, without_splitting
+from dryfit._torch_private.distributed import (
+    after_joining,
+    take_over_rendezvous,
+    with_lone_gloo,
+    without_splitting,
+)
 from dryfit.rehearsal import virtual_gpu
 from dryfit.rehearsal.hooks.process import wait_to_be_ended
 
@@ -21,11 +25,15 @@ def install() -> None:
         _refuse("With --world-size dryfit is the launcher. Give it the script itself, without torchrun.")
     take_over_rendezvous(_meet_nobody)
     without_splitting()
-    before_gloo(
-        functools.partial(
-            _refuse, "The script makes a Gloo group, which waits for real ranks. Use --gpus and its launcher."
-        )
+    with_lone_gloo(
+        lambda: virtual_gpu.note("caveat", "Any sum over a Gloo group was this rank's value alone.")
     )
+    after_joining(_need_nccl)
+
+
+def _need_nccl() -> None:
+    if torch.distributed.get_backend() == "gloo":
+        _refuse("The script's ranks use Gloo alone, which needs real ranks. Use --gpus and its launcher.")
 
 
 def _meet_nobody(rank: int, size: int) -> Iterator[tuple[Any, int, int]]:

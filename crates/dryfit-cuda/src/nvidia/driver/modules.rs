@@ -31,5 +31,5 @@ export! {
 
 succeed! {
     cuModuleUnload cuFuncSetAttribute cuFuncSetCacheConfig cuLaunchKernel cuLaunchKernelEx
-    cuLaunchCooperativeKernel cuTensorMapEncodeTiled
+    cuLaunchCooperativeKernel cuTensorMapEncodeTiled cuCtxSetLimit cudaDeviceSetLimit
 }
