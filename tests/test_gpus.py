@@ -86,6 +86,21 @@ def test_trainer_takes_the_world_size_from_its_environment(run_warm, script):
     assert (report["verdict"], report["coverage"]["steps_run"]) == ("fits", 192 // 8 // 8)
 
 
+def test_a_cluster_gathers_and_passes_a_sharded_checkpoint(run_warm, script):
+    path = script("""
+        from torch.distributed import checkpoint, fsdp
+        torch.distributed.init_process_group("nccl")
+        gathered = [None] * 4
+        torch.distributed.gather_object("mine", gathered)
+        assert gathered == ["mine"] * 4
+        checkpoint.save(fsdp.fully_shard(nn.Linear(64, 64)).state_dict(), checkpoint_id="saved")
+        train(2)
+    """)
+    report = run_warm("--world-size", "4", path).report
+    assert report["verdict"] == "fits"
+    assert any("checkpoint was skipped" in caveat for caveat in report["caveats"])
+
+
 def test_a_cluster_may_have_gloo_beside_nccl(run_warm, script):
     path = script("""
         dist = torch.distributed

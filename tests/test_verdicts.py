@@ -234,3 +234,11 @@ def test_a_failure_leaves_other_threads_tuples_alone(run_warm, script):
                 train(1)
     """)
     assert run_warm(path).report["verdict"] == "fits"
+
+
+def test_a_package_installed_in_any_folder_is_not_the_users_code(run_warm, script, write):
+    write("vendor/greedy.py", "import torch\ndef take(): torch.empty(1 << 40, device='cuda')\n")
+    write("vendor/greedy-1.0.dist-info/RECORD", "greedy.py,sha256=x,70\n")
+    path = script("sys.path.append(os.path.abspath('vendor'))\nimport greedy\ngreedy.take()")
+    failure = run_warm(path).report["oom"]
+    assert (failure["file"], failure["line"]) == (str(path), line_of(path, "greedy.take"))

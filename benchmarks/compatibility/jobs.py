@@ -120,7 +120,8 @@ def lightning_trainer() -> None:
 
     module = Module()
     module.add_module("decoder", decoder().train())
-    lightning.Trainer(max_epochs=1, precision="bf16-mixed").fit(module, [tokens().cpu() for _ in range(3)])
+    batches = torch.utils.data.DataLoader(tokens().cpu().repeat(3, 1), 4)
+    lightning.Trainer(max_epochs=1, precision="bf16-mixed").fit(module, batches)
 
 
 @job

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+CHECKPOINT_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 FSDP_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 
@@ -71,6 +72,14 @@ def without_splitting() -> None:
     """A group that is split from another doesn't tell NCCL its size."""
     c10d: Any = dist.distributed_c10d
     c10d._get_split_source = lambda *_: None
+
+
+def without_saving(saver: Any, instead: Callable[[], None]) -> None:
+    def save(*_: Any, **__: Any) -> Any:
+        instead()
+        return saver.Metadata({})
+
+    saver._save_state_dict = save
 
 
 def with_lone_gloo(on_group: Callable[[], None]) -> None:

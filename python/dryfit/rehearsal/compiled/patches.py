@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,10 +56,25 @@ def _note_each_compile() -> None:
 
     @functools.wraps(compile)
     def compile_eagerly(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile(*args, **kwargs)
+        if isinstance(compiled, types.FunctionType | types.MethodType):
+            # Libraries compile functions on import that the script never calls.
+            return _noting_calls(compiled) if args or "model" in kwargs else compiled
         virtual_gpu.note("caveat", _EAGER)
-        return compile(*args, **kwargs)
+        return compiled
 
     torch.compile = compile_eagerly
+
+
+def _noting_calls(function: Callable[..., Any]) -> Callable[..., Any]:
+    note = functools.cache(lambda: virtual_gpu.note("caveat", _EAGER))
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _apply_or_give_up(patch: Callable[[Any], None], module: Any) -> None:

@@ -1,18 +1,15 @@
 """`--world-size`: this process is rank 0 of a job whose other ranks don't exist."""
 
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from dryfit._torch_private.distributed import (
-    after_joining,
-    take_over_rendezvous,
-    with_lone_gloo,
-    without_splitting,
-)
+from dryfit._torch_private import distributed
 from dryfit.rehearsal import virtual_gpu
+from dryfit.rehearsal.hooks.imports import after_import
 from dryfit.rehearsal.hooks.process import wait_to_be_ended
 
 WORLD_SIZE = int(os.environ.get("DRYFIT_WORLD_SIZE") or 0) or None
@@ -23,12 +20,33 @@ def install() -> None:
         return
     if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) != ("0", str(WORLD_SIZE)):
         _refuse("With --world-size dryfit is the launcher. Give it the script itself, without torchrun.")
-    take_over_rendezvous(_meet_nobody)
-    without_splitting()
-    with_lone_gloo(
+    distributed.take_over_rendezvous(_meet_nobody)
+    distributed.without_splitting()
+    distributed.with_lone_gloo(
         lambda: virtual_gpu.note("caveat", "Any sum over a Gloo group was this rank's value alone.")
     )
-    after_joining(_need_nccl)
+    distributed.after_joining(_need_nccl)
+    _mirror_gather()
+    # It checks that the ranks' shards make whole tensors.
+    after_import(distributed.CHECKPOINT_SAVER, lambda saver: distributed.without_saving(saver, _note_unsaved))
+
+
+def _note_unsaved() -> None:
+    virtual_gpu.note("caveat", "Saving with torch.distributed.checkpoint was skipped: it needs every rank.")
+
+
+def _mirror_gather() -> None:
+    """NCCL is only asked to receive, so it can't know what this rank would send."""
+    gather = torch.distributed.gather
+
+    @functools.wraps(gather)
+    def gather_own(tensor: torch.Tensor, gather_list: Any = None, *args: Any, **kwargs: Any) -> Any:
+        work = gather(tensor, gather_list, *args, **kwargs)
+        for part in gather_list or ():
+            part.detach().copy_(tensor.detach())
+        return work
+
+    torch.distributed.gather = torch.distributed.distributed_c10d.gather = gather_own
 
 
 def _need_nccl() -> None:

@@ -1,5 +1,8 @@
 """Where in the user's code, and in which module, the current thread is."""
 
+import contextlib
+import functools
+import glob
 import os
 import sys
 import threading
@@ -43,8 +46,21 @@ def is_hook(file: str) -> bool:
 
 
 def is_users(file: str) -> bool:
-    is_library = file.startswith(("<", _STANDARD_LIBRARY, _DRYFIT, _GENERATED)) or "-packages/" in file
-    return _users_files.setdefault(file, not is_library)
+    if file not in _users_files:
+        is_library = file.startswith(("<", _STANDARD_LIBRARY, _DRYFIT, _GENERATED)) or "-packages/" in file
+        folders = (it for it in sys.path if type(it) is str and file.startswith(it + os.sep))
+        _users_files[file] = not is_library and not any(file in _installed_in(it) for it in folders)
+    return _users_files[file]
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """The files that `pip install --target` has put there."""
+    files: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with contextlib.suppress(OSError), open(record, errors="replace") as lines:
+            files.update(os.path.join(folder, line.partition(",")[0]) for line in lines)
+    return files
 
 
 def users_place() -> Place | None:
