@@ -70,3 +70,15 @@ def test_the_script_gets_its_own_arguments_and_sitecustomize(run, script, tmp_pa
     path = script("import sys; print(greeting, sys.argv[1:])", prelude="")
     result = run(path, "--gpu", "0", "--", "a b", "--all", env={"PYTHONPATH": tmp_path})
     assert result.out.startswith("hello ['--gpu', '0', '--', 'a b', '--all']\n")
+
+
+def test_with_no_arguments_it_lists_the_commands():
+    done = subprocess.run(DRYFIT, capture_output=True, text=True)
+    assert (done.returncode, "rehearse a script" in done.stderr) == (2, True)
+
+
+def test_an_environment_without_bytecode_is_told_how_to_get_it(run, write, project):
+    write("packages/torch/__init__.py", "")
+    err = run("missing.py", env={"PYTHONPATH": project / "packages"}).err
+    assert f"-m compileall -qq -j0 {project / 'packages'}" in err
+    assert "compileall" not in run("missing.py").err

@@ -79,3 +79,13 @@ def test_a_real_driver_is_never_loaded(run, script, tmp_path):
     """)
     result = run(path, env={"LD_LIBRARY_PATH": tmp_path / "driver"})
     assert (result.status, result.out.splitlines()[0]) == (0, "1 Tesla T4")
+
+
+@pytest.mark.parametrize("gpu", ["v100-16gb", "rtx5090", "b200"])
+def test_the_oldest_and_newest_cards_have_cudnn_and_attention(run_warm, script, gpu):
+    path = script("""
+        for layer in nn.LSTM(8, 8), nn.Conv1d(8, 8, 3), nn.TransformerEncoderLayer(8, 1):
+            with torch.autocast("cuda"):
+                layer.cuda()(torch.ones(8, 8, 8, device="cuda"))[0].sum().backward()
+    """)
+    assert run_warm("--all", path, gpu=gpu).report["verdict"] == "fits"

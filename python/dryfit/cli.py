@@ -1,7 +1,9 @@
 """The `dryfit` command."""
 
 import argparse
+import importlib.util
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -51,6 +53,7 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    _advise_on_bytecode()
     outcome = launch.run(*rehearsal_command.prepare(options), _Progress())
     _write(sys.stdout, "\n" + outputs.text(options, outcome, _takes_colour(sys.stdout)))
     outputs.write(options, outcome)
@@ -58,6 +61,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _max(options: argparse.Namespace) -> int:
+    _advise_on_bytecode()
     answer = launch.find_largest(
         *rehearsal_command.prepare(options),
         _Progress(),
@@ -69,6 +73,21 @@ def _max(options: argparse.Namespace) -> int:
     if options.json is not None:
         _core.save_output(options.json, answer.json)
     return answer.exit_status
+
+
+def _advise_on_bytecode() -> None:
+    """uv installs none, and what a rehearsal compiles is thrown away with its other files."""
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.origin and torch.cached and not os.path.exists(torch.cached):
+        command = [
+            sys.executable,
+            "-m",
+            "compileall",
+            "-qq",
+            "-j0",
+            os.path.dirname(os.path.dirname(torch.origin)),
+        ]
+        _say(f"torch has no bytecode here, which slows each rehearsal. Run this once: {shlex.join(command)}")
 
 
 def _takes_colour(stream: TextIO) -> bool:
@@ -108,7 +127,11 @@ class _Progress(launch.Progress):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    if not (sys.argv[1:] if arguments is None else arguments):
+        parser.print_help(sys.stderr)
+        return 2
+    options = parser.parse_args(arguments)
     try:
         return int(options.act(options))
     except UsageError as error:

@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from dryfit._torch_private.cudnn import allow_old_cards
 from dryfit._torch_private.loop import on_out_of_memory, when_cuda_starts
 from dryfit.rehearsal import remedies, virtual_gpu
 from dryfit.rehearsal.compiled import patches
@@ -31,6 +32,7 @@ _MODULE_CODE = os.path.dirname(torch.nn.modules.__file__)
 
 
 def install() -> None:
+    allow_old_cards()
     modules.install()
     training.install()
     remedies.install()
