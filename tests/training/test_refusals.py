@@ -297,3 +297,16 @@ def test_verify_sees_a_sum_and_refuses_noise():
     )
     with pytest.raises(dryfit.Error, match="random numbers"):
         dryfit.verify(lambda b: model(b[0] + torch.randn_like(b[0])).mean(), points(), model=model)
+
+
+def test_a_module_with_no_forward_is_not_chunked_in_vain():
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.encoder = torch.nn.Linear(2, 2)
+
+    for module in Task(), torch.nn.ModuleDict({"encoder": torch.nn.Linear(2, 2)}):
+        with pytest.raises(dryfit.Error, match=r"has no forward.*`\.encoder`"):
+            dryfit.chunk(module)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -56,9 +57,21 @@ def install(module: nn.Module, limits: Limits, trim: bool, left_out: tuple[str, 
     while isinstance(module, nn.parallel.DistributedDataParallel):
         module = module.module
     inner = vars(module).get("forward")
+    if inner is None and _lacks_forward(type(module)):
+        parts = ", ".join(f"`.{name}`" for name, _ in itertools.islice(module.named_children(), 5))
+        raise UsageError(
+            f"{type(module).__name__} has no forward, so `dryfit.chunk` would change nothing. Give it the "
+            f"module that the batch is passed to{parts and f', such as one of {parts}'}."
+        )
     module.forward = ChunkedForward(
         module, inner.inner if isinstance(inner, ChunkedForward) else inner, limits, trim, left_out
     )
+
+
+def _lacks_forward(kind: type[nn.Module]) -> bool:
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    is_lightnings = owner.__name__ == "LightningModule" and "lightning" in owner.__module__.partition(".")[0]
+    return owner is nn.Module or is_lightnings
 
 
 class ChunkedForward:
