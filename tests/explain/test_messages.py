@@ -159,11 +159,11 @@ def test_listed_processes_count_though_the_message_is_cut():
     assert gist(new(who=process(41, 20)).split("Of the")[0])[0] == "undetermined"
 
 
-def traceback(script="/work/train.py"):
+def traceback(script="/project/train.py"):
     return f"""Traceback (most recent call last):
   File "{script}", line 90, in <module>
     main()
-  File "/work/steps.py", line 31, in main
+  File "/project/steps.py", line 31, in main
     loss.backward()
   File "/env/lib/python3.11/site-packages/torch/_tensor.py", line 525, in backward
     torch.autograd.backward(
@@ -174,17 +174,17 @@ def traceback(script="/work/train.py"):
 def test_the_traceback_gives_the_line_the_phase_and_the_command():
     report = explain(textwrap.indent(traceback(), "[rank2]: "))
     oom = report["oom"]
-    assert (oom["file"], oom["line"], oom["phase"], oom["rank"]) == ("/work/steps.py", 31, "backward", 2)
-    assert re.fullmatch(r"dryfit run --gpu \S+ /work/train.py", report["next_command"])
+    assert (oom["file"], oom["line"], oom["phase"], oom["rank"]) == ("/project/steps.py", 31, "backward", 2)
+    assert re.fullmatch(r"dryfit run --gpu \S+ /project/train.py", report["next_command"])
     assert (report["verdict"], oom["step"], report["peak_allocated_bytes"]) == ("oom", None, None)
     assert "can't tell" in report["caveats"][0]
 
 
 def test_a_name_stays_text_in_the_command_and_on_a_terminal():
-    script = "/work/a b; $(touch x) `y` 'z'.py"
+    script = "/project/a b; $(touch x) `y` 'z'.py"
     assert shlex.split(explain(traceback(script))["next_command"])[-1] == script
     assert explain(traceback("--unprotected.py"))["next_command"].endswith(" SCRIPT")
-    text = outcome(traceback("/work/\x07\x9b2J.py").replace("steps", "\u202e\x08")).plain
+    text = outcome(traceback("/project/\x07\x9b2J.py").replace("steps", "\u202e\x08")).plain
     assert text.isascii()
     assert text.replace("\n", "").isprintable()
 

@@ -6,7 +6,7 @@ pub const MIB: u64 = 1 << 20;
 
 pub const LOG: &str = r#" 45%|####      | 450/1000 [01:02<02:03,  3.2it/s]
 [rank1]: Traceback (most recent call last):
-[rank1]:   File "/work/träin.py", line 9, in <module>
+[rank1]:   File "/project/träin.py", line 9, in <module>
 [rank1]:     loss.backward()
 [rank1]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of
 [rank1]: 23.50 GiB of which 1.00 GiB is free. Process 7 has 2.00 GiB memory in use. Including non-PyTorch memory,
