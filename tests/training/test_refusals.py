@@ -50,6 +50,13 @@ def spectral():
     return model
 
 
+def words(**options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(4, 6, **options), nn.Tanh(), nn.Linear(6, 4))
+    model[2].weight = model[0].weight
+    return model
+
+
 def through_chunk(model, batch, **limit):
     cross_entropy(dryfit.chunk(model, **limit))(batch).backward()
 
@@ -65,6 +72,8 @@ def through_backward(model, batch, **limit):
         (lambda: mlp(nn.BatchNorm1d(16)), points(), "`1` is a BatchNorm1d.*eval mode"),
         (lambda: mlp(nn.BatchNorm1d(16, track_running_stats=False)).eval(), points(), "BatchNorm1d"),
         (spectral, points(), "updates the buffer `0.parametrizations"),
+        (lambda: words(scale_grad_by_freq=True), (points()[1],) * 2, "`0` divides.*scale_grad_by_freq"),
+        (lambda: words(max_norm=1.0), (points()[1],) * 2, "`0` shortens.*max_norm"),
         (Patches, patches(), "flattened together.*one entry per row"),
     ],
 )

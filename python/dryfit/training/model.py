@@ -84,10 +84,18 @@ class Model:
         names = ("rope_parameters", "rope_theta", "relative_attention_num_buckets")
         return bool(self.pretrained) and any(getattr(self.pretrained[0].config, name, None) for name in names)
 
+    @functools.cached_property
+    def tables(self) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
+        return {name: m for name, m in self.modules.items() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+
+    @property
+    def renormalized(self) -> dict[Tensor, str]:
+        """Tables with `max_norm`: a lookup rewrites the rows that it reads, and a second changes nothing."""
+        tables = ((name, table) for name, table in self.tables.items() if table.max_norm is not None)
+        return {weight: name for name, table in tables for weight in table.parameters(recurse=False)}
+
     def size(self) -> Size:
-        tables = [
-            module for module in self.modules.values() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        ]
+        tables = self.tables.values()
         looked_up = {id(table.weight) for table in tables}
         looked_up -= {id(module.weight) for module in self.modules.values() if type(module) is nn.Linear}
         return Size(
@@ -99,12 +107,25 @@ class Model:
         )
 
     def obstacle(self) -> str | None:
-        """Why a row's output depends on the other rows."""
+        """Why a row's output, or its gradient, depends on the other rows."""
         for name, module in self.modules.items():
             if uses_batch_statistics(module):
                 return (
                     f"`{name or 'the model'}` is a {type(module).__name__} that normalises over all rows. "
                     "Put the BatchNorm layers in eval mode, with running statistics, or use GroupNorm."
+                )
+        for name, table in self.tables.items() if torch.is_grad_enabled() else ():
+            if table.scale_grad_by_freq and any(weight.requires_grad for weight in table.parameters()):
+                return (
+                    f"`{name or 'the model'}` divides each word's gradient by its count in all rows. "
+                    "Set `scale_grad_by_freq=False`."
+                )
+        for weight, name in self.renormalized.items():
+            others = (module for key, module in self.modules.items() if key not in self.tables)
+            if any(tied is weight for module in others for tied in module.parameters(recurse=False)):
+                return (
+                    f"`{name}` shortens the vectors that any row looks up, and another layer shares them. "
+                    "Set `max_norm=None`, and renormalise after the optimizer's step."
                 )
         return None
 

@@ -165,10 +165,7 @@ def _in_training_mode(model: Model) -> Iterator[None]:
 @contextlib.contextmanager
 def _tables_kept(model: Model) -> Iterator[None]:
     """An embedding with `max_norm` edits its weights in forward."""
-    tables = [
-        module for module in model.modules.values() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    ]
-    saved = [(table.weight, table.weight.detach().to("cpu", copy=True)) for table in tables if table.max_norm]
+    saved = [(weight, weight.detach().to("cpu", copy=True)) for weight in model.renormalized]
     try:
         yield
     finally:
