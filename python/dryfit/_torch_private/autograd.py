@@ -17,6 +17,30 @@ def saved(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
+def packed(node: Any, name: str) -> Any:
+    """What a saved-tensor hook made of that argument, left packed. None on a torch that can't tell."""
+    return getattr(getattr(node, f"_raw_saved_{name}", None), "data", None)
+
+
+def sequence_number(node: Any) -> int:
+    """Backward takes the highest first, of those that are ready."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def backward_id() -> int:
+    """Inside backward: tells this pass from any other."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def will_run(node: Any) -> bool:
+    """Inside backward: whether the node is part of this pass, be it before or after now."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def keeps_graph() -> bool:
     """Inside backward: whether it was called with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 
 def nodes(outputs: Iterable[Tensor]) -> set[Any]:
@@ -25,6 +26,11 @@ def leaf_of(node: Any) -> Tensor | None:
 def is_reentrant_checkpoint(node: Any) -> bool:
     """Such a node runs a backward of its own, on a graph that can't be seen from outside."""
     return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def is_custom(node: Any) -> bool:
+    """Whether it comes from a `torch.autograd.Function`."""
+    return isinstance(node, BackwardCFunction)
 
 
 def kind_of(node: Any) -> str:

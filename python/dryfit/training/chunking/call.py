@@ -19,6 +19,7 @@ from dryfit.training.batches.trim_check import Finding, Padding
 from dryfit.training.chunking.joiner import Echo, Joiner
 from dryfit.training.chunking.keeper import Keeper, drop_all_activations
 from dryfit.training.chunking.layout import survey
+from dryfit.training.chunking.tables import Tables
 from dryfit.training.chunking.tape import Call, Tape
 from dryfit.training.graph import is_reentrant_checkpoint, leaf_of, nodes
 from dryfit.training.job import Job
@@ -45,6 +46,7 @@ class ChunkedCall:
         self._needs_graph = torch.is_grad_enabled() and any(
             t.requires_grad for t in (*model.trainable, *arguments)
         )
+        self._tables = Tables(model)
         self._joiner: Joiner | None = None
         self._result: Any = None
         self._copy: Batch | None = None
@@ -95,7 +97,7 @@ class ChunkedCall:
         if model.is_sharded and ranks.on_any_rank(model, job.layout is None):
             job.layout = survey(schedule, self._forward, is_guarded)
         if self._needs_graph:
-            self._call = Call(model.devices, model.modules, [*model.parameters, *batch.unbatched.values()])
+            self._call = Call(model, batch.unbatched.values())
         schedule.run(self._work, lambda step: self._run_piece(step, is_filler=True), drop_all_activations)
         if self._needs_graph:
             self._keeper.end_call()
@@ -210,6 +212,8 @@ class ChunkedCall:
         else:
             output = tape.record(keep=keep)
         keeper.add(tape, step, schedule, is_kept=keep)
+        if self._joiner:
+            self._tables.join(tree.tensors(output).values(), tape)
         if schedule.is_last(step):
             keeper.catch_gradients_of(output)
         return output

@@ -9,7 +9,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +19,7 @@ from dryfit._torch_private.autograd import keeps_graph, version
 from dryfit.errors import Error
 from dryfit.training.batches import tree
 from dryfit.training.batches.trim_check import differs
+from dryfit.training.model import Model
 from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts, values_are_invented
 
 _SAMPLE_SIZE = 512
@@ -34,18 +35,20 @@ class Owner(Protocol):
 class Call:
     """What all pieces of one call must find unchanged when they are recomputed."""
 
-    def __init__(
-        self, devices: list[torch.device], modules: dict[str, torch.nn.Module], fixed: list[Tensor]
-    ) -> None:
-        self.devices = devices
-        self.autocast = Autocast(devices)
-        self.buffers = Buffers(modules)
-        self.fixed = fixed
-        self.versions = list(map(version, fixed))
+    def __init__(self, model: Model, arguments: Iterable[Tensor]) -> None:
+        self.devices = model.devices
+        self.autocast = Autocast(model.devices)
+        self.buffers = Buffers(model.modules)
+        self._fixed = [*model.parameters, *arguments]
+        rewritten = model.renormalized
+        self._versions = [(tensor, version(tensor)) for tensor in self._fixed if tensor not in rewritten]
+
+    def has_changed(self) -> bool:
+        return any(version(tensor) != before for tensor, before in self._versions)
 
     @functools.cached_property
     def fixed_storages(self) -> dict[int, int]:
-        return _storages(self.fixed)
+        return _storages(self._fixed)
 
 
 class _Slot:
@@ -92,6 +95,9 @@ class Tape:
         for slot in self._live():
             slot.tensor = None
 
+    def holds(self, packed: object) -> bool:
+        return isinstance(packed, _Slot) and packed.tape is self
+
     def held_sizes(self) -> list[int]:
         """In bytes, without the weights and arguments, which stay when it is dropped."""
         held = _storages([slot.tensor for slot in self._live()])
@@ -125,7 +131,7 @@ class Tape:
         call = self._call
         kept: deque[tuple[_Slot, int]] = deque()
         total, wanted, has_wanted = 0, self._wanted and self._wanted(), False
-        if list(map(version, call.fixed)) != call.versions:
+        if call.has_changed():
             raise Error(
                 "A weight or an argument of a chunked module was changed in place between its forward and "
                 "its backward. Call `backward()` before the optimizer's step, or pass a copy of the "
