@@ -83,11 +83,11 @@ def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) 
     trainer = module.trainer
     if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy | pl.strategies.FSDPStrategy):
         raise UsageError(f"dryfit does not split batches under {type(trainer.strategy).__name__}. Use DDP.")
-    model = Model(module)
+    model = Model.at_rest(module)
     _clear_early(module)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     scale = torch.tensor(1 / trainer.accumulate_grad_batches, device=model.device)
-    withheld = Withheld(model.trainable, scale if scaler is None else scaler.scale(scale))
+    withheld = Withheld(_cleared_later(module, model), scale if scaler is None else scaler.scale(scale))
 
     def forward(piece: Any) -> tuple[Any, Any]:
         logs: dict[Any, Any] = {}
@@ -126,6 +126,12 @@ def _clear_early(module: LightningModule) -> None:
     if is_stock and trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
         for optimizer in trainer.optimizers:
             optimizer.zero_grad()
+
+
+def _cleared_later(module: LightningModule, model: Model) -> list[Tensor]:
+    """An optimizer may also have parameters that are lazy, or that the module doesn't register."""
+    groups = (group["params"] for optimizer in module.trainer.optimizers for group in optimizer.param_groups)
+    return list(dict.fromkeys([*model.trainable, *(p for group in groups for p in group if p.requires_grad)]))
 
 
 def _note_log(logs: dict[Any, Any], name: str, value: Any, *args: Any, **kwargs: Any) -> None:

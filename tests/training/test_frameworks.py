@@ -193,6 +193,40 @@ def test_lightning_skips_a_whole_batch_and_never_part_of_one():
         train([0, 0, 1, 1])
 
 
+class LazyGain(torch.nn.modules.lazy.LazyModuleMixin, torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.UninitializedParameter()
+
+    def initialize_parameters(self, inputs):
+        self.gain.materialize(inputs.shape[1:])
+        torch.nn.init.ones_(self.gain)
+
+    def forward(self, inputs):
+        return inputs * self.gain
+
+
+def test_lightning_trains_parameters_that_are_lazy_or_unregistered():
+    def train(base, **limit):
+        torch.manual_seed(0)
+        scale = torch.nn.Parameter(torch.ones(4))
+
+        class Module(base):
+            def training_step(self, batch):
+                return cross_entropy(lambda inputs: self.layer(inputs)[:, :4] * scale)(batch)
+
+            def configure_optimizers(self):
+                return torch.optim.SGD([*self.parameters(), scale], 0.5)
+
+        module = Module(**limit)
+        module.layer = LazyGain()
+        run = L.Trainer(max_epochs=2, barebones=True, accelerator="cpu")
+        run.fit(module, DataLoader([points()], batch_size=None))
+        return scale - 1, module.layer.gain - 1
+
+    assert error(train(dryfit.lightning.LightningModule, max_rows=3), train(L.LightningModule)) < TOLERANCE
+
+
 def test_lightning_refuses_manual_optimization():
     class Manual(dryfit.lightning.LightningModule):
         automatic_optimization = False

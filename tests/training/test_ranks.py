@@ -13,8 +13,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 @pytest.mark.parametrize(
     "scenes",
     [
-        "ddp_backward ddp_backward_recovers ddp_backward_stops_together ddp_trainer ddp_chunk_stops_together",
-        "fsdp_backward fsdp_chunk ddp_chunk ddp_lightning sampler fsdp_stops_together",
+        "ddp_backward ddp_backward_recovers ddp_backward_stops_together ddp_trainer fsdp_trainer "
+        "ddp_chunk_stops_together",
+        "fsdp_backward fsdp_chunk meshes ddp_chunk ddp_lightning fsdp_lightning sampler fsdp_stops_together",
     ],
     ids=["ddp", "fsdp"],
 )

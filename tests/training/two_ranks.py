@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 
+import accelerate
 import dryfit
 import dryfit.lightning
 import dryfit.transformers
@@ -29,8 +30,10 @@ from reference import (
 )
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.nn.functional import all_gather
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
@@ -55,11 +58,18 @@ def embed(model, batch):
     return mean_pool(model(**batch).last_hidden_state, batch["attention_mask"])
 
 
-def sharded(model):
-    mesh = init_device_mesh("cpu", (2,))
+def sharded(model, mesh=None):
+    mesh = mesh or init_device_mesh("cpu", (2,))
     for layer in model.base_model.layers:
         fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)
+
+
+def gathered(model):
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
 
 
 def sharded_error(model, whole):
@@ -150,7 +160,29 @@ def fsdp_backward():
             dryfit.backward(own_loss(model), both[RANK], model=model, **limit)
             add_mean_gradient(whole, both)
             assert sharded_error(model, whole) < TOLERANCE
+    # This leaves the root's parameters gathered.
+    with torch.no_grad():
+        model(**text())
     assert dryfit.verify(own_loss(model), both[RANK], model=model) < TOLERANCE
+    assert sharded_error(model, whole) < TOLERANCE
+
+
+def meshes():
+    for shape in ((2, 1), (1, 2)):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner"))
+        model, both = pretrained("llama", hf.AutoModelForCausalLM), batches(0, "causal")
+        whole, parallel, model = twin(model), twin(model), sharded(model, mesh)
+        dryfit.backward(own_loss(model), both[RANK], model=model, max_rows=2)
+        add_mean_gradient(whole, both)
+        assert sharded_error(model, whole) < TOLERANCE
+    parallelize_module(parallel.model.layers[0].mlp.up_proj, mesh["inner"], ColwiseParallel())
+    for _ in range(2):
+        with pytest.raises(dryfit.Error, match="tensor parallelism"):
+            dryfit.backward(own_loss(parallel), both[0], model=parallel)
+        with pytest.raises(dryfit.Error, match="tensor parallelism"):
+            dryfit.chunk(parallel.model)(**text())
+        if not isinstance(parallel, FSDPModule):
+            sharded(parallel, mesh["outer"])
 
 
 def fsdp_chunk():
@@ -164,8 +196,17 @@ def fsdp_chunk():
 
 
 def ddp_trainer():
-    model = pretrained("roberta", hf.AutoModelForMaskedLM)
-    whole, data = twin(model), labelled("masked", 24)
+    check_trainer(pretrained("roberta", hf.AutoModelForMaskedLM), labelled("masked", 24))
+
+
+def fsdp_trainer():
+    model = pretrained("llama", hf.AutoModelForCausalLM)
+    check_trainer(model, labelled("causal", 24), fsdp=True, fsdp_config={"version": 2})
+    assert isinstance(model, FSDPModule)
+
+
+def check_trainer(model, data, **sharding):
+    whole = twin(model)
     rows = [{name: column[row] for name, column in data.items()} for row in range(24)]
     with tempfile.TemporaryDirectory() as folder:
         arguments = hf.TrainingArguments(
@@ -183,8 +224,16 @@ def ddp_trainer():
             save_strategy="no",
             disable_tqdm=True,
             per_device_eval_batch_size=12,
+            eval_strategy="steps",
+            eval_steps=2,
+            **sharding,
         )
-        trainer = dryfit.transformers.Trainer(model, arguments, train_dataset=rows, max_rows=2 + 3 * RANK)
+        if sharding:
+            # Accelerate shards only where it believes that there are cards.
+            accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+        trainer = dryfit.transformers.Trainer(
+            model, arguments, train_dataset=rows, eval_dataset=rows, max_rows=2 + 3 * RANK
+        )
         trainer.train()
         loss = trainer.evaluate(rows)["eval_loss"]
     optimizer = torch.optim.SGD(whole.parameters(), 0.3)
@@ -192,13 +241,28 @@ def ddp_trainer():
         whole(**data).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert error(model.parameters(), whole.parameters()) < 1e-6
+    assert error(gathered(model), whole.parameters()) < 1e-6
     assert loss == pytest.approx(whole(**data).loss.item(), rel=TOLERANCE)
 
 
 def ddp_lightning():
+    check_lightning(is_sharded=False)
+
+
+def fsdp_lightning():
+    check_lightning(is_sharded=True)
+
+
+def check_lightning(is_sharded):
     def fit(base, **limit):
         class Module(base):
+            def configure_model(self):
+                if is_sharded:
+                    sharded(self.model)
+
+            def validation_step(self, batch):
+                self.log("held_out", self.model(**batch).loss, sync_dist=True)
+
             def training_step(self, batch):
                 loss = self.model(**batch).loss
                 self.log("loss", loss, sync_dist=True)
@@ -208,12 +272,12 @@ def ddp_lightning():
                 return torch.optim.SGD(self.parameters(), 0.3)
 
         module = Module(**limit)
-        module.model = pretrained("bert", hf.AutoModelForMaskedLM)
+        module.model = pretrained("llama", hf.AutoModelForCausalLM)
         shapes = shapes_seen(module.model.get_input_embeddings())
         trainer = L.Trainer(
             accelerator="cpu",
             devices=2,
-            strategy="ddp",
+            strategy=L.pytorch.strategies.ModelParallelStrategy(2, 1) if is_sharded else "ddp",
             max_epochs=1,
             accumulate_grad_batches=2,
             logger=False,
@@ -221,9 +285,10 @@ def ddp_lightning():
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
-        trainer.fit(module, DataLoader([batches(step)[RANK] for step in range(6)], batch_size=None))
+        data = [batches(step, "causal")[RANK] for step in range(6)]
+        trainer.fit(module, DataLoader(data, batch_size=None), DataLoader(data[:1], batch_size=None))
         assert max(shapes)[0] <= limit.get("max_rows", 11)
-        return [*module.parameters(), trainer.callback_metrics["loss"]]
+        return [*gathered(module), *trainer.callback_metrics.values()]
 
     assert error(fit(dryfit.lightning.LightningModule, max_rows=2), fit(L.LightningModule)) < 1e-6
 

@@ -44,7 +44,7 @@ def backward(
 
 
 def run(task: Task, batch: Any, module: nn.Module) -> Tensor:
-    model = Model(module, tree.tensors(batch).values())
+    model = Model.at_rest(module, tree.tensors(batch).values())
     replicas = ranks.replicas_in(model)
     with ranks.failing_together(replicas, model):
         parts = accumulate(task, batch, model, jobs_of(model))

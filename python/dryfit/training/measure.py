@@ -31,7 +31,7 @@ def measure(model: nn.Module, step: Step, *, max_length: int | None = None, accu
 
     `accumulates=False` promises that the loop frees the gradients before each forward.
     """
-    facts = Model(model)
+    facts = Model.at_rest(model)
     _check(facts, step)
     on_gpu = facts.device.type == "cuda"
     effort = ON_GPU if on_gpu else ON_CPU

@@ -53,6 +53,21 @@ class Model:
         self.devices = [device for device in places if device.type != "meta"] or [torch.device("cpu")]
         self.device = next((device for device in self.devices if device.type != "cpu"), self.devices[0])
 
+    @classmethod
+    def at_rest(cls, module: nn.Module, inputs: Iterable[Tensor] = ()) -> "Model":
+        """For use outside a forward. After one with no backward, FSDP shows copies in place of parameters."""
+        inputs = list(inputs)
+        model = cls(module, inputs)
+        if not model.is_sharded:
+            return model
+        for sharded in model._fsdp_modules():
+            sharded.reshard()
+        return cls(module, inputs)
+
+    def _fsdp_modules(self) -> list[Any]:
+        kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+        return [module for module in self.modules.values() if isinstance(module, kind)]
+
     @functools.cached_property
     def is_sharded(self) -> bool:
         fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -62,7 +77,13 @@ class Model:
             raise UsageError(
                 "dryfit does not split batches under FullyShardedDataParallel. Use `fully_shard`."
             )
-        return bool(fsdp and any(isinstance(module, fsdp.FSDPModule) for module in self.modules.values()))
+        is_sharded = bool(self._fsdp_modules())
+        if any(_is_tensor_parallel(parameter, is_sharded) for parameter in self.parameters):
+            raise UsageError(
+                "dryfit does not split batches under tensor parallelism, whose ranks would have to make the "
+                "same pieces. Use one device, DDP or FSDP2."
+            )
+        return is_sharded
 
     @functools.cached_property
     def pretrained(self) -> list[Any]:
@@ -135,6 +156,16 @@ class Model:
         mode = contextlib.nullcontext() if as_compiled else uncompiled()
         with mode, Randomness(self.devices).replayed(), Buffers(self.modules).replayed(), own_weight_casts():
             yield
+
+
+def _is_tensor_parallel(parameter: Any, is_sharded: bool) -> bool:
+    """FSDP's own dimensions of the mesh come first: any that replicate, and then one that shards."""
+    placements = getattr(parameter, "placements", None)
+    if placements is None:
+        return False
+    shards = (dim for dim, placement in enumerate(placements, 1) if not placement.is_replicate())
+    taken = next(shards, len(placements)) if is_sharded else 0
+    return any(size > 1 for size in parameter.device_mesh.shape[taken:])
 
 
 def total_bytes(tensors: Iterable[Tensor | None]) -> int:

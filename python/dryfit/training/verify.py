@@ -41,7 +41,7 @@ def verify(
     """
     purpose = identity(loss_fn)
     batch = tree.map_tensors(lambda tensor: tensor.detach() if tensor.grad_fn else tensor, batch)
-    facts = Model(model, tree.tensors(batch).values())
+    facts = Model.at_rest(model, tree.tensors(batch).values())
     rows = Batch(batch).rows
     if rows < 2:
         raise UsageError("`dryfit.verify` needs a batch of at least 2 rows, so that it can be split.")
