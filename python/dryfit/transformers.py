@@ -19,9 +19,7 @@ from dryfit.errors import UsageError
 from dryfit.sampling.sampler import BatchSampler
 from dryfit.training import backward, evaluation
 from dryfit.training.batches import tree
-from dryfit.training.batches.batch import Batch
 from dryfit.training.losses.accumulation import Task
-from dryfit.training.losses.counts import items_by_convention
 from dryfit.training.memory.failures import is_out_of_memory, release
 from dryfit.training.memory.limits import Limits
 from dryfit.training.model import BALANCING_LOSS, Model
@@ -173,16 +171,10 @@ class Trainer(transformers.Trainer):
                         "entry for each row. Leave it out with `ignore_keys`, or lower "
                         "`per_device_eval_batch_size`."
                     )
-        batch = Batch(inputs)
-        if weight := self._piece_options["weight"]:
-            weights = [float(weight(batch.take(rows))) for rows, _ in results]
-        else:
-            items = items_by_convention(batch, model) or [1] * batch.rows
-            weights = [sum(items[row] for row in rows) for rows, _ in results]
+        pieces = [rows for rows, _ in results]
+        shares = evaluation.shares_of(pieces, inputs, model, self._piece_options["weight"])
         losses, logits, labels = zip(*(result for _, result in results), strict=True)
-        weighted = [
-            loss * w / sum(weights) for loss, w in zip(losses, weights, strict=True) if w and loss is not None
-        ]
+        weighted = [loss * s for loss, s in zip(losses, shares, strict=True) if s and loss is not None]
         return (sum(weighted) if weighted else losses[0]), _joined(logits), _joined(labels)
 
     def _share_of_step(self, inputs: Any, on_all_ranks: Any) -> Any:

@@ -11,6 +11,7 @@ import lightning as L
 import pytest
 import sentence_transformers as st
 import torch
+import torchmetrics
 import transformers as hf
 from reference import (
     TOLERANCE,
@@ -225,6 +226,56 @@ def test_lightning_trains_parameters_that_are_lazy_or_unregistered():
         return scale - 1, module.layer.gain - 1
 
     assert error(train(dryfit.lightning.LightningModule, max_rows=3), train(L.LightningModule)) < TOLERANCE
+
+
+def evaluated(base, most_rows, stage="validate", early=None):
+    class Module(base):
+        def validation_step(self, batch, index):
+            labels = batch.pop("labels")
+            batch["input_ids"] += 1
+            if early:
+                early(self)
+            if len(labels) > most_rows:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            output = self.model(**batch, labels=labels)
+            self.largest(output.logits.flatten(1).amax(1))
+            self.log_dict({"loss": output.loss, "largest": self.largest})
+            for sign in (1, 2):
+                self.log("labels", sign * (labels >= 0).sum().float(), reduce_fx="sum")
+            return {"logits": output.logits}
+
+        def test_step(self, batch):
+            return self.validation_step(batch, 0)
+
+        def on_validation_batch_end(self, output, *_):
+            seen.append(output["logits"])
+
+        def on_test_batch_end(self, output, *_):
+            seen.append(output["logits"])
+
+    module, seen = Module(), []
+    module.model = pretrained("bert", hf.AutoModelForMaskedLM, vocab_size=VOCAB + 1)
+    module.largest = torchmetrics.SumMetric()
+    run = L.Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
+    data = DataLoader([labelled("masked", seed=seed) for seed in range(3)], batch_size=None)
+    return getattr(run, stage)(module, data, verbose=False)[0], seen
+
+
+@pytest.mark.parametrize("stage", ["validate", "test"])
+@pytest.mark.parametrize("most_rows", [1, 4])
+def test_lightning_evaluates_in_pieces_once_a_batch_has_failed(stage, most_rows):
+    expected = evaluated(L.LightningModule, 11, stage)
+    assert evaluated(dryfit.lightning.LightningModule, 11, stage)[0] == expected[0]
+    with pytest.warns(UserWarning, match="evaluates in pieces"):
+        metrics, logits = evaluated(dryfit.lightning.LightningModule, most_rows, stage)
+    assert metrics == pytest.approx(expected[0], rel=TOLERANCE)
+    assert error(logits, expected[1]) < TOLERANCE
+
+
+@pytest.mark.parametrize("early", [lambda module: module.log("rows", 1.0), lambda module: module.largest(1)])
+def test_lightning_counts_no_evaluated_row_twice(early):
+    with pytest.raises(dryfit.Error, match="count rows twice"):
+        evaluated(dryfit.lightning.LightningModule, 4, early=early)
 
 
 def test_lightning_refuses_manual_optimization():

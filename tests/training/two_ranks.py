@@ -293,6 +293,21 @@ def check_lightning(is_sharded):
     assert error(fit(dryfit.lightning.LightningModule, max_rows=2), fit(L.LightningModule)) < 1e-6
 
 
+def lightning_refuses_to_gather():
+    class Module(dryfit.lightning.LightningModule):
+        def training_step(self, batch):
+            return self.all_gather(self.model(**batch).loss, sync_grads=True).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.3)
+
+    module = Module()
+    module.model = pretrained("bert", hf.AutoModelForMaskedLM)
+    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True)
+    with pytest.raises(dryfit.Error, match="`all_gather` on a piece"):
+        trainer.fit(module, DataLoader([batches(0)[RANK]] * 2, batch_size=None))
+
+
 def sampler():
     sampler_scenes.run_all()
 

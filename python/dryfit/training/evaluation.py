@@ -10,6 +10,7 @@ from dryfit._core import Step
 from dryfit.training import ranks
 from dryfit.training.batches.batch import Batch
 from dryfit.training.losses.accumulation import jobs_of
+from dryfit.training.losses.counts import items_by_convention
 from dryfit.training.memory.limits import Limits
 from dryfit.training.memory.room import Room
 from dryfit.training.model import Model
@@ -45,3 +46,17 @@ def in_pieces(
     with ranks.failing_together([], model), ranks.without_collectives(model):
         schedule.run(work, filler, lambda: False)
     return results
+
+
+def shares_of(
+    pieces: list[list[int]], value: Any, model: Model, weight: Callable[[Any], Any] | None
+) -> list[float]:
+    """What each piece's mean counts for: its `weight`, a Hugging Face model's labels, or else its rows."""
+    batch = Batch(value)
+    if weight:
+        weights = [float(weight(batch.take(rows))) for rows in pieces]
+    else:
+        items = items_by_convention(batch, model) or [1] * batch.rows
+        weights = [sum(items[row] for row in rows) for rows in pieces]
+    total = sum(weights) or 1
+    return [each / total for each in weights]

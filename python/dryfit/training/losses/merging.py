@@ -35,7 +35,9 @@ def _merge(values: list[Any], parts: list[Part], reduce: str, by_row: bool) -> A
     if not isinstance(values[0], Tensor) and len(set(values)) == 1:
         return values[0]
     total = sum(part.share for part in parts)
-    return sum(value * (part.share / total) for value, part in zip(values, parts, strict=True))
+    # The mean of a piece with no items is NaN.
+    counted = ((value, part.share) for value, part in zip(values, parts, strict=True) if part.share)
+    return sum(value * (share / total) for value, share in counted) if total else values[0]
 
 
 def _has_rows(value: Any, part: Part, first: Any) -> bool:

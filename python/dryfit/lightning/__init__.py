@@ -1,4 +1,4 @@
-"""A drop-in base class for Lightning, whose `training_step` sees a batch in pieces that fit."""
+"""A drop-in base class for Lightning, whose steps see a batch in pieces that fit."""
 
 import functools
 import inspect
@@ -8,18 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-try:
-    import lightning.pytorch as pl
-except ModuleNotFoundError as missing:
-    try:
-        import pytorch_lightning as pl  # type: ignore[no-redef]
-    except ModuleNotFoundError:
-        raise missing from None
-
 from dryfit.errors import UsageError
+from dryfit.lightning._evaluation import can_retry, evaluate
+from dryfit.lightning._logs import log_merged, one_piece
+from dryfit.lightning._package import pl
 from dryfit.training import ranks
 from dryfit.training.batches import tree
-from dryfit.training.losses.accumulation import Part, Task, accumulate, jobs_of, whole_loss
+from dryfit.training.losses.accumulation import Task, accumulate, jobs_of, whole_loss
 from dryfit.training.losses.merging import merge_values
 from dryfit.training.losses.withheld import Withheld
 from dryfit.training.memory.limits import Limits
@@ -32,12 +27,14 @@ __all__ = ["LightningModule"]
 class LightningModule(pl.LightningModule):
     """`training_step` returns the mean loss of the piece that it gets. The rest of Lightning sees one batch.
 
-    The arguments are those of `dryfit.backward`.
+    `validation_step` and `test_step` see whole batches until one runs out of memory. The arguments are those
+    of `dryfit.backward`.
     """
 
     _piece_limits = Limits()
     _piece_options: Mapping[str, Any] = {}
     _is_in_pieces = False
+    _evaluates_whole = True
 
     def __init__(
         self,
@@ -55,10 +52,14 @@ class LightningModule(pl.LightningModule):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # It may come from a mixin.
-        step = cls.training_step
-        if step is not pl.LightningModule.training_step and not hasattr(step, "takes_pieces"):
-            cls.training_step = _taking_pieces(step)  # type: ignore[method-assign]
+        for name in ("training_step", "validation_step", "test_step"):
+            # It may come from a mixin.
+            step = getattr(cls, name)
+            is_own = step is not None and step is not getattr(pl.LightningModule, name)
+            if is_own and not hasattr(step, "takes_pieces"):
+                wrapped: Any = _taking_pieces(step) if name == "training_step" else _evaluating(step)
+                wrapped.takes_pieces = True
+                setattr(cls, name, wrapped)
 
 
 def _taking_pieces(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,8 +76,22 @@ def _taking_pieces(step: Callable[..., Any]) -> Callable[..., Any]:
         with swapped(self, "_is_in_pieces", True):
             return _run_batch(self, lambda piece: step(self, piece, *args[1:], **kwargs), args[0])
 
-    training_step.takes_pieces = True  # type: ignore[attr-defined]
     return training_step
+
+
+def _evaluating(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def evaluation_step(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
+        is_evaluating = self._trainer is not None and (
+            self.trainer.evaluating or self.trainer.sanity_checking
+        )
+        takes_batch = args and "dataloader_iter" not in inspect.signature(step).parameters
+        if self._is_in_pieces or not is_evaluating or not takes_batch or not can_retry(self):
+            return step(self, *args, **kwargs)
+        with swapped(self, "_is_in_pieces", True):
+            return evaluate(self, lambda piece: step(self, piece, *args[1:], **kwargs), args[0])
+
+    return evaluation_step
 
 
 def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) -> Any:
@@ -90,8 +105,7 @@ def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) 
     withheld = Withheld(_cleared_later(module, model), scale if scaler is None else scaler.scale(scale))
 
     def forward(piece: Any) -> tuple[Any, Any]:
-        logs: dict[Any, Any] = {}
-        with swapped(module, "log", functools.partial(_note_log, logs)):
+        with one_piece(module) as logs:
             output = step(piece)
         if output is None:
             return torch.zeros((), device=model.device, requires_grad=True), (None, logs)
@@ -104,7 +118,7 @@ def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) 
         parts = accumulate(task, batch, model, jobs_of(model))
     loss = withheld.attach_to(whole_loss(parts))
     parts = [part for part in parts if part.extra]
-    _log(module, parts)
+    log_merged(module, parts)
     outputs = [part.extra[0] for part in parts]
     if outputs and all(output is None for output in outputs):
         return None
@@ -132,31 +146,3 @@ def _cleared_later(module: LightningModule, model: Model) -> list[Tensor]:
     """An optimizer may also have parameters that are lazy, or that the module doesn't register."""
     groups = (group["params"] for optimizer in module.trainer.optimizers for group in optimizer.param_groups)
     return list(dict.fromkeys([*model.trainable, *(p for group in groups for p in group if p.requires_grad)]))
-
-
-def _note_log(logs: dict[Any, Any], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-    options = inspect.signature(pl.LightningModule.log).bind(None, name, value, *args, **kwargs).arguments
-    logs[name] = (
-        value,
-        {key: option for key, option in options.items() if key not in ("self", "name", "value")},
-    )
-
-
-def _log(module: LightningModule, parts: list[Part]) -> None:
-    for name in dict.fromkeys(name for part in parts for name in part.extra[1]):
-        logging = [part for part in parts if name in part.extra[1]]
-        values, options = zip(*(part.extra[1][name] for part in logging), strict=True)
-        reduce = options[0].get("reduce_fx", "mean")
-        reduce = reduce.lower() if isinstance(reduce, str) else reduce.__name__
-        merged = dict(options[0])
-        if merged.get("batch_size") is not None:
-            merged["batch_size"] = _batch_size([option["batch_size"] for option in options], logging)
-        module.log(name, merge_values(list(values), logging, reduce, by_row=False), **merged)
-
-
-def _batch_size(sizes: list[int], parts: list[Part]) -> int:
-    """One that is the same for every piece, and is not its rows, was meant for the whole batch."""
-    is_fixed = len(set(sizes)) == 1 and any(
-        size != len(part.rows) for size, part in zip(sizes, parts, strict=True)
-    )
-    return sizes[0] if is_fixed else sum(sizes)
