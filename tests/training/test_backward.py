@@ -9,6 +9,7 @@ from reference import (
     TOLERANCE,
     Documents,
     cross_entropy,
+    error,
     gradient_error,
     labelled,
     mlp,
@@ -248,3 +249,18 @@ def test_bad_arguments_are_named(options, message):
     model = mlp()
     with pytest.raises(dryfit.Error, match=message):
         dryfit.backward(**{"loss_fn": cross_entropy(model), "batch": points(), "model": model, **options})
+
+
+def test_inside_a_compiled_function():
+    model, whole = mlp(), mlp()
+    inner = torch.compile(model, backend="aot_eager")
+
+    @torch.compile(backend="aot_eager")
+    def step(batch):
+        return dryfit.backward(cross_entropy(inner), batch, model=inner) * 2
+
+    for _ in range(2):
+        loss = cross_entropy(whole)(points())
+        loss.backward()
+        assert error([step(points())], [loss * 2]) < TOLERANCE
+    assert gradient_error(model, whole) < TOLERANCE

@@ -118,7 +118,7 @@ def test_trainer_resumes(tmp_path):
     )
 
 
-def fit(base, model, limit=None, **options):
+def fit(base, model, limit=None, prepare=lambda module: module, **options):
     class Module(base):
         def __init__(self):
             super().__init__(**(limit or {}))
@@ -148,7 +148,9 @@ def fit(base, model, limit=None, **options):
     module = Module()
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     run = L.Trainer(max_epochs=2, enable_model_summary=False, accelerator="cpu", **quiet, **options)
-    run.fit(module, DataLoader([labelled("causal", seed=seed) for seed in range(5)], batch_size=None))
+    run.fit(
+        prepare(module), DataLoader([labelled("causal", seed=seed) for seed in range(5)], batch_size=None)
+    )
     return [*module.history, float(run.callback_metrics["loss_epoch"])]
 
 
@@ -172,6 +174,14 @@ def test_lightning_trains_as_on_whole_batches(options, tolerance):
     assert ours == pytest.approx(fit(L.LightningModule, whole, **options()), rel=tolerance)
     assert update_error(model, whole, start) < tolerance
     assert max(shapes)[0] == 4
+
+
+def test_a_compiled_lightning_module():
+    model = pretrained("llama", hf.AutoModelForCausalLM)
+    whole, start = twin(model), twin(model)
+    fit(dryfit.lightning.LightningModule, model, {"memory": "2MiB"}, torch.compile(backend="aot_eager"))
+    fit(L.LightningModule, whole)
+    assert update_error(model, whole, start) < 2 * TOLERANCE
 
 
 def test_lightning_skips_a_whole_batch_and_never_part_of_one():

@@ -57,41 +57,44 @@ class LightningModule(pl.LightningModule):
             step = getattr(cls, name)
             is_own = step is not None and step is not getattr(pl.LightningModule, name)
             if is_own and not hasattr(step, "takes_pieces"):
-                wrapped: Any = _taking_pieces(step) if name == "training_step" else _evaluating(step)
-                wrapped.takes_pieces = True
-                setattr(cls, name, wrapped)
+                setattr(cls, name, _wrapped(step, _train if name == "training_step" else _evaluate))
 
 
-def _taking_pieces(step: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(step: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
-    def training_step(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
-        is_training = self._trainer is not None and self.trainer.training and torch.is_grad_enabled()
-        if self._is_in_pieces or not is_training or not args:
-            return step(self, *args, **kwargs)
-        if not self.automatic_optimization or "dataloader_iter" in inspect.signature(step).parameters:
-            raise UsageError(
-                "dryfit's LightningModule needs automatic optimization, and a `training_step` that takes "
-                "the batch. Otherwise use Lightning's own class, and call `dryfit.chunk` on the model."
-            )
-        with swapped(self, "_is_in_pieces", True):
-            return _run_batch(self, lambda piece: step(self, piece, *args[1:], **kwargs), args[0])
+    def wrapper(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
+        return run(self, step, args, kwargs)
 
-    return training_step
+    wrapper.takes_pieces = True  # type: ignore[attr-defined]
+    return wrapper
 
 
-def _evaluating(step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def evaluation_step(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
-        is_evaluating = self._trainer is not None and (
-            self.trainer.evaluating or self.trainer.sanity_checking
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _train(module: LightningModule, step: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    is_training = module._trainer is not None and module.trainer.training and torch.is_grad_enabled()
+    if module._is_in_pieces or not is_training or not args:
+        return step(module, *args, **kwargs)
+    if not module.automatic_optimization or not _takes_batch(step):
+        raise UsageError(
+            "dryfit's LightningModule needs automatic optimization, and a `training_step` that takes "
+            "the batch. Otherwise use Lightning's own class, and call `dryfit.chunk` on the model."
         )
-        takes_batch = args and "dataloader_iter" not in inspect.signature(step).parameters
-        if self._is_in_pieces or not is_evaluating or not takes_batch or not can_retry(self):
-            return step(self, *args, **kwargs)
-        with swapped(self, "_is_in_pieces", True):
-            return evaluate(self, lambda piece: step(self, piece, *args[1:], **kwargs), args[0])
+    with swapped(module, "_is_in_pieces", True):
+        return _run_batch(module, lambda piece: step(module, piece, *args[1:], **kwargs), args[0])
 
-    return evaluation_step
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _evaluate(module: LightningModule, step: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    trainer = module._trainer
+    is_evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking)
+    if module._is_in_pieces or not (is_evaluating and args and _takes_batch(step) and can_retry(module)):
+        return step(module, *args, **kwargs)
+    with swapped(module, "_is_in_pieces", True):
+        return evaluate(module, lambda piece: step(module, piece, *args[1:], **kwargs), args[0])
+
+
+def _takes_batch(step: Callable[..., Any]) -> bool:
+    return "dataloader_iter" not in inspect.signature(step).parameters
 
 
 def _run_batch(module: LightningModule, step: Callable[[Any], Any], batch: Any) -> Any:

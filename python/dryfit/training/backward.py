@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dryfit.errors import UsageError
@@ -44,6 +45,12 @@ def backward(
 
 
 def run(task: Task, batch: Any, module: nn.Module) -> Tensor:
+    loss: Tensor = _run_untraced(task, batch, module)
+    return loss
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_untraced(task: Task, batch: Any, module: nn.Module) -> Tensor:
     model = Model.at_rest(module, tree.tensors(batch).values())
     replicas = ranks.replicas_in(model)
     with ranks.failing_together(replicas, model):
