@@ -264,3 +264,61 @@ def test_inside_a_compiled_function():
         loss.backward()
         assert error([step(points())], [loss * 2]) < TOLERANCE
     assert gradient_error(model, whole) < TOLERANCE
+
+
+@pytest.mark.parametrize("limit", [{}, {"memory": "1MiB"}, {"max_rows": 3}], ids=str)
+def test_a_sum_divided_by_a_python_number(limit):
+    def loss_of(model):
+        return lambda batch: model(batch).square().sum() / len(batch)
+
+    model, whole, batch = mlp(), mlp(), points()[0]
+    dryfit.backward(loss_of(model), batch, model=model, **limit)
+    loss_of(whole)(batch).backward()
+    assert gradient_error(model, whole) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda scores, labels: F.cross_entropy(scores, labels) / 4,
+        lambda scores, labels: F.cross_entropy(scores, labels, reduction="sum") / len(labels),
+        lambda scores, labels: 0.5 * (scores - 1).square().mean() + F.mse_loss(scores[:, 0], labels.float()),
+    ],
+)
+def test_a_usual_loss_sees_each_unpadded_row_once(loss):
+    model, seen = mlp(), []
+    dryfit.backward(
+        lambda batch: seen.append(len(batch[0])) or loss(model(batch[0]), batch[1]), points(), model=model
+    )
+    assert len(seen) > 1
+    assert sum(seen) == 10
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic"},
+        {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_a_batch_whose_width_stretches_the_rotary_positions(rope, is_chunked):
+    def loss(model, batch):
+        return model(batch["input_ids"], batch["attention_mask"]).logits[batch["labels"] >= 0].square().mean()
+
+    rope = {**rope, "factor": 2.0, "rope_theta": 100.0, "original_max_position_embeddings": 16}
+    options = {"rope_parameters": rope, "max_position_embeddings": 16, "initializer_range": 0.2}
+    model = pretrained("llama", hf.AutoModelForCausalLM, **options)
+    whole, limit = twin(model), {} if rope["rope_type"] == "dynamic" else {"max_rows": 3}
+    if is_chunked:
+        dryfit.chunk(model, **limit)
+    for width in (12, 40, 12):
+        batch = labelled("causal", width=width)
+        if is_chunked:
+            loss(model, batch).backward()
+            loss(whole, batch).backward()
+        else:
+            dryfit.backward(own_loss(model), batch, model=model, **limit)
+            whole(**batch).loss.backward()
+        assert gradient_error(model, whole) < TOLERANCE, width

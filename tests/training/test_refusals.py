@@ -1,6 +1,10 @@
 """What can't be split exactly runs whole, or gets an error that names it. `verify` finds the rest."""
 
+import itertools
+import random
+
 import dryfit
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -180,12 +184,93 @@ def test_labels_that_happen_to_count_up_are_not_in_batch_negatives():
 
 @pytest.mark.parametrize(
     "loss",
-    [lambda x, y: F.cross_entropy(x, y, reduction="sum"), lambda x, _: F.mse_loss(x, x.detach() + 1).sqrt()],
+    [
+        lambda x, y: F.cross_entropy(x, y, reduction="sum"),
+        lambda x, _: F.mse_loss(x, x.detach() + 1).sqrt(),
+        lambda x, _: F.mse_loss(x, torch.randn_like(x), reduction="sum") - 0.5 * x.square().sum(),
+    ],
 )
 def test_a_loss_that_is_plainly_no_mean(loss):
     model = mlp()
     with pytest.raises(dryfit.Error, match="pieces need a mean"):
         dryfit.backward(lambda batch: loss(model(batch[0]), batch[1]), points(), model=model, max_rows=3)
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_a_summed_ctc_loss(zero_infinity):
+    def loss(batch, reduction):
+        scores = model(batch).log_softmax(-1).transpose(0, 1) + torch.rand(()) * 0
+        targets = torch.tensor([[1, 2]] * len(batch))
+        return F.ctc_loss(scores, targets, [5] * len(batch), [2] * len(batch), 0, reduction, zero_infinity)
+
+    model, whole, batch = mlp(), mlp(), points(50)[0].view(10, 5, 6)
+    with pytest.raises(dryfit.Error, match="ctc_loss_reduction"):
+        dryfit.backward(lambda piece: loss(piece, "sum"), batch, model=model, max_rows=3)
+    dryfit.backward(lambda piece: loss(piece, "mean"), batch, model=model, max_rows=3)
+    model, split = whole, model
+    loss(batch, "mean").backward()
+    assert gradient_error(split, whole) < TOLERANCE
+
+
+def dice(scores, labels):
+    guesses, truth = scores.softmax(1)[:, 0], (labels < 2).float()
+    return 1 - 2 * (guesses * truth).sum() / (guesses.sum() + truth.sum())
+
+
+def pairwise_sigmoid(scores, _):
+    signs = 2 * torch.eye(len(scores)) - 1
+    return -F.logsigmoid(signs * (scores[:, :2] @ scores[:, 2:].T)).sum(1).mean()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        dice,
+        pairwise_sigmoid,
+        lambda x, _: torch.cdist(x, x + 1).amax(1).mean(),
+        lambda x, _: x.square().sum(),
+        lambda x, _: (x[:, 0] / x[:, 1].std()).mean(),
+        lambda x, y: (x[:, 0] * (y - y.float().mean())).mean(),
+        lambda x, y: F.cross_entropy(x, y) / (1 + y.float().mean()),
+        lambda x, _: F.triplet_margin_loss(x, x + 1, x.roll(1, 0)),
+        lambda x, y: F.cross_entropy(x, y, reduction="sum") / 10,
+        lambda x, y: F.cross_entropy(x, y) + x.abs().sum() / 10,
+    ],
+)
+def test_two_rows_show_a_loss_that_is_no_mean(loss):
+    model, whole = (mlp(nn.Dropout()) for _ in range(2))
+    with pytest.raises(dryfit.Error, match="two rows together"):
+        dryfit.backward(lambda batch: loss(model(batch[0]), batch[1]), points(), model=model, max_rows=3)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    model, batch = twin(whole), points()
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match="whole while it fits"):
+        dryfit.backward(lambda piece: loss(model(piece[0]), piece[1]), batch, model=model)
+    torch.manual_seed(0)
+    loss(whole(batch[0]), batch[1]).backward()
+    assert gradient_error(model, whole) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda: 0,
+        lambda: torch.rand(()),
+        random.random,
+        numpy.random.rand,
+        random.Random(0).random,
+        itertools.count().__next__,
+    ],
+)
+def test_two_rows_clear_a_mean_that_the_graph_does_not_show(noise):
+    def loss(batch):
+        return model(batch).square().sum(1).mean(0) + noise() + model[0].weight.norm() / 9
+
+    model, batch = mlp(), points()[0]
+    dryfit.backward(loss, batch, model=model, max_rows=3)
+    model, split = mlp(), model
+    loss(batch).backward()
+    assert gradient_error(split, model) < TOLERANCE
 
 
 def test_an_initial_state_with_its_rows_second_is_named():

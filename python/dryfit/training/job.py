@@ -28,6 +28,8 @@ class Job:
         # Why its batches can't be split, where only running them showed it.
         self.obstacle: str | None = None
         self.is_surveyed = False
+        # Whether its loss has been taken for a mean over the items that its pieces are weighted by.
+        self.is_mean = False
         self.layout: Any = None
         # Of a chunked module's outputs: for each row, and for each token.
         self.output_bytes = (0.0, 0.0)

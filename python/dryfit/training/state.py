@@ -44,6 +44,11 @@ class Randomness:
         """Whether PyTorch's have. Models draw from the others for LayerDrop even where it is off."""
         return not all(map(torch.equal, self._torch, Randomness(self._devices)._torch))
 
+    def has_any_moved(self) -> bool:
+        now = Randomness(self._devices)
+        numpy = [state and (state[1].tobytes(), *state[2:]) for state in (self._numpy, now._numpy)]
+        return self.has_moved() or now._python != self._python or numpy[0] != numpy[1]
+
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
         now = Randomness(self._devices)
@@ -61,6 +66,7 @@ class Autocast:
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds
         )
         self._cache = torch.is_autocast_cache_enabled()
+        self.is_on = any(enabled for _, _, enabled in self.key)
 
     @contextlib.contextmanager
     def replayed(self, *, enabled: bool = True) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dryfit.training.batches import tree
+from dryfit.training.batches import rotary, tree
 from dryfit.training.batches.batch import Batch
 from dryfit.training.batches.padding import IGNORED_LABEL, Axis, is_labels
 from dryfit.training.batches.tree import Path
@@ -62,6 +62,7 @@ class TrimCheck:
         )
         # Trimming on the left moves every token, which absolute positions would notice.
         axes = [axis for axis in batch.axes if axis.is_padded and (has_positions or not axis.pads_left)]
+        axes = [axis for axis in axes if axis.width <= rotary.widest_to_trim(model)]
         pending = [axis for axis in axes if axis.key not in self._findings]
         while on_any_rank(model, bool(pending)):
             if not pending:

@@ -12,7 +12,7 @@ from dryfit._core import Step
 from dryfit._torch_private.autograd import version
 from dryfit.errors import UsageError
 from dryfit.training import ranks
-from dryfit.training.batches import tree
+from dryfit.training.batches import rotary, tree
 from dryfit.training.batches.batch import Batch
 from dryfit.training.batches.padding import Axis
 from dryfit.training.batches.trim_check import Finding, Padding
@@ -57,7 +57,8 @@ class ChunkedCall:
         self._room.check_limit()
         obstacle = batch.obstacle()
         if obstacle is None and batch.rows > 1:
-            obstacle = job.obstacle or (model.obstacle() if is_guarded else None)
+            known = model.obstacle() or rotary.obstacle(model, batch) if is_guarded else None
+            obstacle = job.obstacle or known
         obstacle = ranks.shared_obstacle(model, obstacle)
         if obstacle is None:
             try:

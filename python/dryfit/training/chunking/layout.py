@@ -86,9 +86,7 @@ def _compare(
         raise Coupled(
             f"{tree.show(path[:-1], 'output')} has other parts for other rows. Return tensors instead."
         )
-    is_rounded = any(enabled for _, _, enabled in Autocast(schedule.model.devices).key) or any(
-        map(is_coarse, schedule.model.parameters)
-    )
+    is_rounded = Autocast(schedule.model.devices).is_on or any(map(is_coarse, schedule.model.parameters))
     layout = Layout({}, {})
     for path, big in large.items():
         little = small[path]

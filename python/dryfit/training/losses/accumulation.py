@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from dryfit._core import Step
 from dryfit.errors import UsageError
 from dryfit.training import ranks
-from dryfit.training.batches import tree
+from dryfit.training.batches import rotary, tree
 from dryfit.training.batches.batch import Batch
 from dryfit.training.batches.padding import Axis
 from dryfit.training.batches.trim_check import Padding
 from dryfit.training.job import Jobs
 from dryfit.training.losses.counts import Piece
-from dryfit.training.losses.coupling import check_loss, refusing_balancing_loss
+from dryfit.training.losses.coupling import check_loss, is_in_doubt, refusing_balancing_loss
 from dryfit.training.losses.ledger import Ledger, adding_nothing
+from dryfit.training.losses.pair_check import check_pairs
 from dryfit.training.losses.shares import FoundShares, GivenShares, Weight
 from dryfit.training.losses.terms import Term, terms_of
 from dryfit.training.memory.fragmentation import GradientPlaces
@@ -27,7 +28,7 @@ from dryfit.training.memory.limits import Limits
 from dryfit.training.memory.room import Room, optimizers
 from dryfit.training.model import Coupled, Model, check_unchanged
 from dryfit.training.schedule import Schedule
-from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts
+from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts, values_are_invented
 
 _jobs: weakref.WeakKeyDictionary[nn.Module, Jobs] = weakref.WeakKeyDictionary()
 
@@ -85,6 +86,10 @@ def whole_loss(parts: list[Part]) -> Tensor:
     return torch.stack([part.loss.to(precise) * part.share for part in parts]).sum().to(dtype)
 
 
+class _InDoubt(Exception):
+    """Gives up a piece's forward, so that the loss can be checked outside its measurement."""
+
+
 class _Accumulation:
     def __init__(self, task: Task, batch: Batch, model: Model, jobs: Jobs) -> None:
         self._task, self._batch, self._model = task, batch, model
@@ -101,7 +106,7 @@ class _Accumulation:
         job, model = self._job, self._model
         obstacle = self._batch.obstacle(is_all_data=self._batch.rows > 1)
         if obstacle is None and self._batch.rows > 1 and self._task.is_guarded:
-            obstacle = job.obstacle or model.obstacle()
+            obstacle = job.obstacle or model.obstacle() or rotary.obstacle(model, self._batch)
         obstacle = ranks.shared_obstacle(model, obstacle)
         try:
             self._run_pieces(obstacle)
@@ -127,7 +132,7 @@ class _Accumulation:
             model, batch, padding_counts=self._padding_counts, is_checked=task.is_guarded
         )
         self._last_empty: Step | None = None
-        self._schedule.run(self._run_piece, self._run_filler, lambda: False)
+        self._schedule.run(self._work, self._run_filler, lambda: False)
         if not self._parts and self._last_empty:
             self._run_without_items(self._last_empty)
         elif len(self._parts) > 1 or self._last_empty:
@@ -145,6 +150,16 @@ class _Accumulation:
                     "pooling and in the labels, which is faster, or pass `trim=False`."
                 )
         return [axis for axis, finding in findings if finding.padding is Padding.IS_HARMLESS]
+
+    def _work(self, step: Step) -> None:
+        with contextlib.suppress(_InDoubt):
+            self._run_piece(step)
+            return
+        for state in self._before or ():
+            state.restore()
+        given, take = self._given, self._batch.take
+        items_of = (lambda row: given.weigh(take([row]))) if given else self._found.items_of
+        check_pairs(self._schedule, lambda piece: self._forward(piece)[0], items_of)
 
     def _run_piece(self, step: Step) -> None:
         schedule = self._schedule
@@ -195,8 +210,15 @@ class _Accumulation:
         if self._before:
             check_loss(loss, terms, piece)
             check_unchanged(self._before[1])
+        share = self._found.share(piece, loss, terms) if share is None else share
+        if share and not self._job.is_mean:
+            self._job.is_mean = True
+            # Under FSDP a forward is a collective, which one rank can't add by itself.
+            can_check = not self._model.is_sharded and not values_are_invented(self._model.device)
+            if self._task.is_guarded and can_check and is_in_doubt(loss):
+                raise _InDoubt
         self._job.is_surveyed, self._before = True, None
-        return self._found.share(piece, loss, terms) if share is None else share
+        return share
 
     def _run_filler(self, step: Step) -> None:
         with own_weight_casts(), Randomness(self._model.devices).replayed():

@@ -6,21 +6,61 @@ from typing import Any
 
 from torch import Tensor
 
-from dryfit.training.graph import inputs_of, kind_of, leaf_of
+from dryfit._torch_private.autograd import saved
+from dryfit.training.graph import inputs_of, kind_of, leaf_of, nodes
 from dryfit.training.losses.counts import Piece
-from dryfit.training.losses.terms import Term, is_no_mean
+from dryfit.training.losses.terms import Term, is_linear, is_no_mean, is_summed_ctc, outline
 from dryfit.training.model import BALANCING_LOSS, Coupled, Model
 
 _USE_CHUNK = "Use `dryfit.chunk` on the model, with a plain `loss.backward()`."
 _PASSING = ("LogSoftmax", "ToCopy", "View", "UnsafeView", "Squeeze", "Mul", "Div", "T", "Transpose", "Select")
+_POINTWISE = ("Pow", "Abs", "Neg", "Add", "Sub", "View", "Squeeze", "ToCopy")
+_DISTANCES = ("Cdist", "Pdist", "EuclideanDist")
 _MAX_CANDIDATES_PER_ROW = 16
 
 
 def check_loss(loss: Tensor, terms: list[Term], piece: Piece) -> None:
+    if is_summed_ctc(loss):
+        raise Coupled(
+            "the CTC loss is a sum, and pieces need a mean. Set its reduction, which Hugging Face calls "
+            '`ctc_loss_reduction`, to "mean".'
+        )
     if is_no_mean(loss):
         raise Coupled(f"the loss is a sum, or a function of a mean, and pieces need a mean. {_USE_CHUNK}")
     if any(_picks_among_rows(term, piece) for term in terms):
         raise Coupled(f"the loss compares each row with the others. {_USE_CHUNK}")
+
+
+def is_in_doubt(loss: Tensor) -> bool:
+    """False for the usual losses, which are spared the extra forwards of a check by value."""
+    return not all(_is_plain(node, term) for node, term in outline(loss)) or any(
+        kind_of(node) in _DISTANCES or (kind_of(node) == "Mm" and not _comes_from_a_layer(node))
+        for node in nodes([loss])
+    )
+
+
+def _is_plain(node: Any, term: Term | None) -> bool:
+    kind = kind_of(node)
+    if term is None:
+        return is_linear(node) and (kind not in ("Mul", "Div") or _is_by_a_number(node))
+    if kind == "Div":
+        # Any other divisor may be the whole batch's.
+        return term.target is not None and int((term.target != term.ignored).sum()) == term.count
+    if kind == "Mean":
+        (node,) = inputs_of(node)
+        while kind_of(node) in _POINTWISE and len(operands := list(filter(None, inputs_of(node)))) == 1:
+            (node,) = operands
+        return kind_of(node) in ("Addmm", "Mm", "Convolution") or kind_of(node).startswith("NllLoss")
+    return True
+
+
+def _is_by_a_number(node: Any) -> bool:
+    """A Python number is saved in 64 bits. A tensor could be a statistic of the piece."""
+    first, *others = inputs_of(node)
+    if first is None or any(others):
+        return False
+    other = saved(node, "other")
+    return not isinstance(other, Tensor) or other.element_size() == 8
 
 
 def _picks_among_rows(term: Term, piece: Piece) -> bool:

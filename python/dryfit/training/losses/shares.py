@@ -56,6 +56,11 @@ class FoundShares:
         self._items: list[float] | None = None
         self._seen: list[tuple[int, float, list[float]]] = []
 
+    def items_of(self, row: int) -> float:
+        """Once a piece has had a share."""
+        assert self._items is not None
+        return self._items[row]
+
     def is_empty(self, rows: list[int]) -> bool:
         return self._items is not None and not any(self._items[row] for row in rows)
 

@@ -1,5 +1,7 @@
 """Reads from a loss's graph what it was divided by."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,17 +55,24 @@ class Term:
 
 def terms_of(loss: Tensor) -> list[Term]:
     """Empty where the graph doesn't show them, as after `torch.compile` or in a fused loss."""
-    found: list[Term] = []
+    return [term for _, term in outline(loss) if term]
+
+
+def outline(loss: Tensor) -> Iterator[tuple[Any, Term | None]]:
+    """The nodes from the loss down to its means, or to whatever stands in their place."""
     pending: list[Any] = [loss.grad_fn]
     for _ in range(_MAX_NODES):
         if not pending:
             break
-        node = pending.pop()
-        if term := _read(node):
-            found.append(term)
-        elif kind_of(node) in _LINEAR or (kind_of(node) == "Mean" and saved(node, "self_sym_numel") == 1):
+        if (node := pending.pop()) is None:
+            continue
+        yield node, (term := _read(node))
+        if term is None and is_linear(node):
             pending.extend(reversed(inputs_of(node)))
-    return found
+
+
+def is_linear(node: Any) -> bool:
+    return kind_of(node) in _LINEAR or (kind_of(node) == "Mean" and saved(node, "self_sym_numel") == 1)
 
 
 def is_no_mean(loss: Tensor) -> bool:
@@ -71,7 +80,27 @@ def is_no_mean(loss: Tensor) -> bool:
     node = loss.grad_fn
     if kind_of(node) in ("Sqrt", "Log", "Log1P", "Exp"):
         return _read(inputs_of(node)[0]) is not None
-    return _is_summed_loss(node)
+    return _adds_summed_loss(node) and not terms_of(loss)
+
+
+def _adds_summed_loss(root: Any) -> bool:
+    """As a variational autoencoder's does, to another sum."""
+    pending = [root]
+    for node in itertools.islice(pending, _MAX_NODES):
+        if _is_summed_loss(node):
+            return True
+        pending += inputs_of(node) if kind_of(node) in ("Add", "Sub") else ()
+    return False
+
+
+def is_summed_ctc(loss: Tensor) -> bool:
+    node = loss.grad_fn
+    if kind_of(node) != "Sum":
+        return False
+    (node,) = inputs_of(node)
+    # `zero_infinity` adds a step.
+    sources = inputs_of(node) if kind_of(node) == "Where" else [node]
+    return any(kind_of(source).endswith("CtcLoss") for source in sources)
 
 
 def _read(node: Any) -> Term | None:
@@ -86,7 +115,9 @@ def _read(node: Any) -> Term | None:
         divisor = saved(node, "other")
         if divisor is not None and getattr(divisor, "ndim", 0) == 0:
             is_cross_entropy = kind_of(total).startswith("NllLoss")
-            return _cross_entropy(total, float(divisor)) if is_cross_entropy else Term(float(divisor))
+            # A Python number is saved as a tensor that no operator takes while a piece is measured.
+            count = float(divisor.tolist() if hasattr(divisor, "tolist") else divisor)
+            return _cross_entropy(total, count) if is_cross_entropy else Term(count)
     if type(node).__name__ == "MeanBackward0" and saved(node, "self_sym_sizes") != ():
         return Term(saved(node, "self_sym_numel"), _is_selected(inputs_of(node)[0]))
     if kind in _ELEMENTWISE_LOSSES and saved(node, "reduction") == _MEAN:

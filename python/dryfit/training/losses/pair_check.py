@@ -1,0 +1,81 @@
+"""Tries two rows apart and together, where a loss's graph doesn't show that it is a mean over rows' items."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dryfit.training.batches.trim_check import is_coarse
+from dryfit.training.model import Coupled
+from dryfit.training.schedule import Schedule
+from dryfit.training.state import Autocast, Randomness, without_dropout
+
+# Another batch size takes other kernels. On a card, convolutions round to TF32 unless told not to.
+_TOLERANCE_ON_CPU, _TOLERANCE_ON_CARD, _TOLERANCE_IN_HALF = 1e-4, 2e-2, 0.25
+# A loss near zero is all rounding.
+_LEAST_SCALE = 0.1
+_MAX_ROWS_WEIGHED = 64
+_PAIRS = 3
+
+
+class _Unrepeatable(Exception):
+    pass
+
+
+def check_pairs(
+    schedule: Schedule, loss_of: Callable[[Any], Tensor], items_of: Callable[[int], float]
+) -> None:
+    """Raises `Coupled` only if a pair is off by far more than rounding, and gives the same loss twice."""
+    batch = schedule.batch
+    short = sorted(range(batch.rows), key=lambda row: sum(axis.extents[row] for axis in batch.axes))
+    rows = [row for row in short[:_MAX_ROWS_WEIGHED] if items_of(row)]
+    # Unlike rows show the most: these differ in length, and have no fixed distance for a pattern to match.
+    halves = zip(rows[: len(rows) // 2], reversed(rows[: len(rows) * 3 // 4 + 1]), strict=False)
+    pairs = [[a, b] for a, b in halves if a != b and schedule.allows([a, b])][:_PAIRS]
+    for in_eval_mode in (False, True):
+        try:
+            with torch.no_grad(), without_dropout(schedule.model.modules, in_eval_mode=in_eval_mode):
+                is_off = any(_is_off(schedule, loss_of, pair, items_of) for pair in pairs)
+        except _Unrepeatable:
+            continue
+        except Exception:
+            # Some models break on one row. If this one is simply broken, the real forward will say so.
+            return
+        if is_off:
+            raise Coupled(
+                "the loss of two rows together is not the mean of their own losses. If it is a mean over "
+                "items that dryfit can't count, pass `weight=`. If it is a sum, or compares rows, use "
+                "`dryfit.chunk` on the model, with a plain `loss.backward()`."
+            )
+        return
+
+
+def _is_off(
+    schedule: Schedule, loss_of: Callable[[Any], Tensor], pair: list[int], items_of: Callable[[int], float]
+) -> bool:
+    model, widths = schedule.model, schedule.step_for(pair).widths
+
+    def run(rows: list[int]) -> float:
+        with model.trial():
+            randomness = Randomness(model.devices)
+            loss = float(loss_of(schedule.batch.take(rows, schedule.trimmed, widths)))
+            if randomness.has_any_moved():
+                raise _Unrepeatable
+        return loss
+
+    together, apart = run(pair), [run([row]) for row in pair]
+    items = list(map(items_of, pair))
+    mean = sum(loss * count for loss, count in zip(apart, items, strict=True)) / sum(items)
+    is_rounded = Autocast(model.devices).is_on or any(map(is_coarse, model.parameters))
+    in_full = _TOLERANCE_ON_CPU if model.device.type == "cpu" else _TOLERANCE_ON_CARD
+    scale = max(abs(loss) for loss in (together, *apart, _LEAST_SCALE) if math.isfinite(loss))
+    slack = (_TOLERANCE_IN_HALF if is_rounded else in_full) * scale
+    # A row that has items, and alone has no finite loss, depends on the other.
+    if not math.isfinite(together) or (math.isfinite(mean) and abs(together - mean) <= slack):
+        return False
+    # It may draw from a generator of its own, or count its calls.
+    if abs(run(pair) - together) > slack / 100:
+        raise _Unrepeatable
+    return True
