@@ -1,5 +1,7 @@
 """Each framework over several optimizer steps, against whole batches."""
 
+import types
+
 import accelerate
 import datasets
 import dryfit
@@ -23,6 +25,7 @@ from reference import (
     points,
     pretrained,
     shapes_seen,
+    text,
     twin,
 )
 from torch.utils.data import DataLoader, SequentialSampler, TensorDataset
@@ -286,6 +289,48 @@ def test_lightning_evaluates_in_pieces_once_a_batch_has_failed(stage, most_rows)
 def test_lightning_counts_no_evaluated_row_twice(early):
     with pytest.raises(dryfit.Error, match="count rows twice"):
         evaluated(dryfit.lightning.LightningModule, 4, early=early)
+
+
+def test_lightning_evaluates_a_batch_that_cannot_be_copied():
+    class Module(dryfit.lightning.LightningModule):
+        def validation_step(self, batch):
+            self.log("sum", batch.values.sum(), batch_size=1)
+
+    batch = types.SimpleNamespace(values=torch.ones(3))
+    batch.parent = batch
+    run = L.Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
+    assert run.validate(Module(), DataLoader([batch], batch_size=None), verbose=False) == [{"sum": 3}]
+
+
+@pytest.mark.parametrize("size_of", [len, lambda words: words.numel(), lambda _: 8])
+def test_lightnings_epoch_values_count_each_row_once(size_of):
+    def train(base, **limit):
+        class Module(base):
+            def training_step(self, batch):
+                self.total(batch["input_ids"][:, 0])
+                self.firsts(batch["input_ids"][:, 0])
+                value = batch["input_ids"][:, 0].float().mean()
+                self.log("first", value, on_step=False, on_epoch=True, batch_size=size_of(batch["input_ids"]))
+                # It is checked by value, as its padding is.
+                return self.model(**batch).pooler_output.tanh().mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        module = Module(**limit)
+        module.model, module.total = pretrained("bert"), torchmetrics.SumMetric()
+        module.firsts = torchmetrics.CatMetric()
+        run = L.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, accelerator="cpu")
+        batches = [text(rows, 3, seed=rows) for rows in (8, 4, 7)]
+        run.fit(module, DataLoader(batches, batch_size=None))
+        return (
+            float(run.callback_metrics["first"]),
+            float(module.total.compute()),
+            len(module.firsts.compute()),
+        )
+
+    ours = train(dryfit.lightning.LightningModule, max_rows=4, trim=size_of is len)
+    assert ours == pytest.approx(train(L.LightningModule))
 
 
 def test_lightning_refuses_manual_optimization():

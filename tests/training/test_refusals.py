@@ -229,6 +229,8 @@ def pairwise_sigmoid(scores, _):
         pairwise_sigmoid,
         lambda x, _: torch.cdist(x, x + 1).amax(1).mean(),
         lambda x, _: x.square().sum(),
+        lambda x, y: F.cross_entropy(x, y) * len(y),
+        lambda x, y: F.cross_entropy(x, y) / (0.3 + y.double().mean().item()),
         lambda x, _: (x[:, 0] / x[:, 1].std()).mean(),
         lambda x, y: (x[:, 0] * (y - y.float().mean())).mean(),
         lambda x, y: F.cross_entropy(x, y) / (1 + y.float().mean()),
@@ -264,9 +266,11 @@ def test_two_rows_show_a_loss_that_is_no_mean(loss):
 )
 def test_two_rows_clear_a_mean_that_the_graph_does_not_show(noise):
     def loss(batch):
-        return model(batch).square().sum(1).mean(0) + noise() + model[0].weight.norm() / 9
+        penalty = F.mse_loss(model[0].weight, torch.zeros(16, 6), reduction="sum")
+        return model(batch).square().sum(1).mean(0) + noise() + penalty
 
     model, batch = mlp(), points()[0]
+    model.register_buffer("expanded", torch.arange(5.0).expand(4, 5))
     dryfit.backward(loss, batch, model=model, max_rows=3)
     model, split = mlp(), model
     loss(batch).backward()

@@ -97,6 +97,14 @@ def test_a_tables_options(options):
     assert len({model.table.weight.grad.layout for model in models}) == 1
 
 
+def test_a_step_before_backward_is_noticed_in_a_table_with_max_norm():
+    model = both(max_norm=1.0)[0]
+    loss = two_calls(model)
+    torch.optim.SGD(model.table.parameters(), 0.1).step()
+    with pytest.raises(dryfit.Error, match="changed in place"):
+        loss.backward()
+
+
 def test_hooks_and_autograd_grad_get_the_whole_gradient_once():
     seen = []
     for model in both():

@@ -31,10 +31,15 @@ def can_retry(module: pl.LightningModule) -> bool:
 
 def evaluate(module: Any, step: Step, batch: Any) -> Any:
     if module._evaluates_whole:
-        spare = batch
         try:
             # The step may edit its batch before it fails.
             spare = tree.map_tensors(torch.clone, batch)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                # What can't be copied can't be split either.
+                return step(batch)
+            spare = batch
+        try:
             return _retriable(module, step, batch)
         except Exception as error:
             if not is_out_of_memory(error):
@@ -83,4 +88,4 @@ def _retriable(module: pl.LightningModule, step: Step, batch: Any, *, is_logged_
 
 
 def _metric_updates(module: pl.LightningModule) -> int:
-    return sum(inner.update_count for inner in module.modules() if isinstance(inner, Metric))
+    return sum(getattr(inner, "update_count", 0) for inner in module.modules() if isinstance(inner, Metric))

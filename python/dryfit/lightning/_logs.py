@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from dryfit.training.state import swapped
 Logs = dict[tuple[str, int], tuple[Any, dict[str, Any]]]
 
 _LOG = inspect.signature(pl.LightningModule.log)
+_sizes_seen: weakref.WeakKeyDictionary[pl.LightningModule, dict[str, set[bool]]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -48,13 +50,17 @@ def log_merged(module: pl.LightningModule, parts: list[Part]) -> None:
         reduce = reduce.lower() if isinstance(reduce, str) else reduce.__name__
         merged = dict(options[0])
         if merged.get("batch_size") is not None:
-            merged["batch_size"] = _batch_size([option["batch_size"] for option in options], logging)
+            seen = _sizes_seen.setdefault(module, {}).setdefault(key[0], set())
+            merged["batch_size"] = _batch_size([option["batch_size"] for option in options], logging, seen)
         module.log(key[0], merge_values(list(values), logging, reduce, by_row=False), **merged)
 
 
-def _batch_size(sizes: list[int], parts: list[Part]) -> int:
-    """One that is the same for every piece, and is not its rows, was meant for the whole batch."""
-    is_fixed = len(set(sizes)) == 1 and any(
-        size != len(part.rows) for size, part in zip(sizes, parts, strict=True)
-    )
-    return sizes[0] if is_fixed else sum(sizes)
+def _batch_size(sizes: list[int], parts: list[Part], seen: set[bool]) -> int:
+    """It may count the piece's items, or be a constant for the whole batch. `seen` is what batches showed."""
+    rows = [len(part.rows) for part in parts]
+    if len(parts) > 1 and (len(set(sizes)) > 1 or sizes == rows):
+        seen.add(True)
+    elif len(parts) > 1 and (len(set(rows)) > 1 or sizes[0] == sum(rows)):
+        seen.add(False)
+    counts_the_piece = any(seen) if seen else sizes[0] % rows[0] == 0
+    return sum(sizes) if counts_the_piece else sizes[0]

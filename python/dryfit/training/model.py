@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dryfit._torch_private.autograd import uses_batch_statistics
 from dryfit.errors import UsageError
-from dryfit.training.state import Buffers, Randomness, own_weight_casts, uncompiled
+from dryfit.training.state import Buffers, Metrics, Randomness, own_weight_casts, uncompiled
 
 BALANCING_LOSS = (
     "the mixture of experts' auxiliary loss balances the experts over all rows together. "
@@ -152,10 +152,14 @@ class Model:
 
     @contextlib.contextmanager
     def trial(self, *, as_compiled: bool = False) -> Iterator[None]:
-        """For a forward that is no part of training. Random streams and buffers stay as they were."""
+        """For a forward that is no part of training. Random streams, buffers and metrics stay the same."""
         mode = contextlib.nullcontext() if as_compiled else uncompiled()
+        metrics = Metrics(self.modules)
         with mode, Randomness(self.devices).replayed(), Buffers(self.modules).replayed(), own_weight_casts():
-            yield
+            try:
+                yield
+            finally:
+                metrics.restore()
 
 
 def _is_tensor_parallel(parameter: Any, is_sharded: bool) -> bool:

@@ -108,7 +108,7 @@ class Buffers:
 
     def restore(self) -> None:
         for _, table, name, saved in self._saved:
-            if (now := table.get(name)) is not None and now.shape == saved.shape:
+            if (now := table.get(name)) is not None and now.shape == saved.shape and not _is_expanded(now):
                 now.data.copy_(saved)
 
     @contextlib.contextmanager
@@ -131,8 +131,38 @@ def _snapshot(buffer: Tensor, deep: bool) -> Tensor:
     return buffer.detach().clone() if deep or is_small else buffer.detach()
 
 
+def _is_expanded(buffer: Tensor) -> bool:
+    """Then nothing can write to it."""
+    steps = buffer.stride() if buffer.layout is torch.strided else ()
+    return any(step == 0 and size > 1 for step, size in zip(steps, buffer.shape, strict=False))
+
+
 def _is_same(now: Any, saved: Tensor) -> bool:
     return now.layout is not torch.strided or bool(((now == saved) | (now.isnan() & saved.isnan())).all())
+
+
+class Metrics:
+    """What a model's torchmetrics have counted so far. They don't keep it in buffers."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        metrics: list[Any] = [module for module in modules.values() if isinstance(module, kind)]
+        self._saved = [
+            (metric, {**vars(metric), **_copied(metric.metric_state)})
+            for metric in metrics
+            if hasattr(metric, "metric_state")
+        ]
+
+    def restore(self) -> None:
+        for metric, saved in self._saved:
+            vars(metric).update({**saved, **_copied({name: saved[name] for name in metric.metric_state})})
+
+
+def _copied(counts: dict[str, Any]) -> dict[str, Any]:
+    """Each is a tensor that is added to, or a list that is appended to."""
+    return {
+        name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in counts.items()
+    }
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import math
 
+from dryfit.training.batches import tree
 from dryfit.training.batches.batch import Batch
 from dryfit.training.batches.padding import is_integer
 from dryfit.training.model import Model
@@ -14,7 +15,10 @@ def widest_to_trim(model: Model) -> float:
 def obstacle(model: Model, batch: Batch) -> str | None:
     """The dynamic kind remembers its widest input, so a piece could not be run again."""
     limit = _limit(model, "dynamic")
-    if any(t.ndim == 2 and is_integer(t) and t.shape[1] > limit for t in batch.tensors.values()):
+    texts = (
+        t for n, (path, t) in enumerate(batch.tensors.items()) if not n or "input_ids" in tree.name(path)
+    )
+    if any(text.ndim == 2 and is_integer(text) and text.shape[1] > limit for text in texts):
         return (
             f"past {limit} tokens, dynamic RoPE changes the model's frequencies as it runs. Shorten the "
             'rows, or choose a fixed `rope_type`, such as "linear" or "yarn".'

@@ -19,6 +19,7 @@ from dryfit._torch_private.autograd import keeps_graph, version
 from dryfit.errors import Error
 from dryfit.training.batches import tree
 from dryfit.training.batches.trim_check import differs
+from dryfit.training.memory.room import optimizers
 from dryfit.training.model import Model
 from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts, values_are_invented
 
@@ -42,8 +43,12 @@ class Call:
         self._fixed = [*model.parameters, *arguments]
         rewritten = model.renormalized
         self._versions = [(tensor, version(tensor)) for tensor in self._fixed if tensor not in rewritten]
+        # Every lookup moves such a table's version, so an optimizer's step is the only sign left.
+        self._steps = optimizers.steps if rewritten else None
 
     def has_changed(self) -> bool:
+        if self._steps not in (None, optimizers.steps):
+            return True
         return any(version(tensor) != before for tensor, before in self._versions)
 
     @functools.cached_property

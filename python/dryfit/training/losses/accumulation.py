@@ -28,7 +28,14 @@ from dryfit.training.memory.limits import Limits
 from dryfit.training.memory.room import Room, optimizers
 from dryfit.training.model import Coupled, Model, check_unchanged
 from dryfit.training.schedule import Schedule
-from dryfit.training.state import Autocast, Buffers, Randomness, own_weight_casts, values_are_invented
+from dryfit.training.state import (
+    Autocast,
+    Buffers,
+    Metrics,
+    Randomness,
+    own_weight_casts,
+    values_are_invented,
+)
 
 _jobs: weakref.WeakKeyDictionary[nn.Module, Jobs] = weakref.WeakKeyDictionary()
 
@@ -99,7 +106,7 @@ class _Accumulation:
         self._parts: list[Part] = []
         self._padding_counts = False
         # The state before a job's first split piece, in case that piece shows that it must run whole.
-        self._before: tuple[Randomness, Buffers] | None = None
+        self._before: tuple[Randomness, Buffers, Metrics] | None = None
 
     def run(self) -> list[Part]:
         self._room.check_limit()
@@ -215,7 +222,7 @@ class _Accumulation:
             self._job.is_mean = True
             # Under FSDP a forward is a collective, which one rank can't add by itself.
             can_check = not self._model.is_sharded and not values_are_invented(self._model.device)
-            if self._task.is_guarded and can_check and is_in_doubt(loss):
+            if self._task.is_guarded and can_check and is_in_doubt(loss, len(step.rows)):
                 raise _InDoubt
         self._job.is_surveyed, self._before = True, None
         return share
@@ -272,5 +279,6 @@ class _Accumulation:
             if not is_whole and self._task.is_guarded:
                 stack.enter_context(refusing_balancing_loss(self._model))
                 if not self._job.is_surveyed and self._before is None:
-                    self._before = Randomness(self._model.devices), Buffers(self._model.modules, deep=True)
+                    devices, modules = self._model.devices, self._model.modules
+                    self._before = Randomness(devices), Buffers(modules, deep=True), Metrics(modules)
             yield

@@ -31,18 +31,18 @@ def check_loss(loss: Tensor, terms: list[Term], piece: Piece) -> None:
         raise Coupled(f"the loss compares each row with the others. {_USE_CHUNK}")
 
 
-def is_in_doubt(loss: Tensor) -> bool:
+def is_in_doubt(loss: Tensor, rows: int) -> bool:
     """False for the usual losses, which are spared the extra forwards of a check by value."""
-    return not all(_is_plain(node, term) for node, term in outline(loss)) or any(
+    return not all(_is_plain(node, term, rows) for node, term in outline(loss)) or any(
         kind_of(node) in _DISTANCES or (kind_of(node) == "Mm" and not _comes_from_a_layer(node))
         for node in nodes([loss])
     )
 
 
-def _is_plain(node: Any, term: Term | None) -> bool:
+def _is_plain(node: Any, term: Term | None, rows: int) -> bool:
     kind = kind_of(node)
     if term is None:
-        return is_linear(node) and (kind not in ("Mul", "Div") or _is_by_a_number(node))
+        return is_linear(node) and (kind not in ("Mul", "Div") or _is_by_a_constant(node, rows))
     if kind == "Div":
         # Any other divisor may be the whole batch's.
         return term.target is not None and int((term.target != term.ignored).sum()) == term.count
@@ -54,13 +54,18 @@ def _is_plain(node: Any, term: Term | None) -> bool:
     return True
 
 
-def _is_by_a_number(node: Any) -> bool:
-    """A Python number is saved in 64 bits. A tensor could be a statistic of the piece."""
+def _is_by_a_constant(node: Any, rows: int) -> bool:
+    """Whether a product or quotient looks like a fixed weight, and not like a statistic of the piece."""
     first, *others = inputs_of(node)
     if first is None or any(others):
         return False
-    other = saved(node, "other")
-    return not isinstance(other, Tensor) or other.element_size() == 8
+    number = saved(node, "other")
+    if isinstance(number, Tensor):
+        # A Python number is saved in 64 bits.
+        if number.ndim or number.element_size() != 8:
+            return False
+        number = number.tolist()
+    return bool(number % 1 == 0 if kind_of(node) == "Div" else number % rows != 0)
 
 
 def _picks_among_rows(term: Term, piece: Piece) -> bool:

@@ -80,7 +80,8 @@ def is_no_mean(loss: Tensor) -> bool:
     node = loss.grad_fn
     if kind_of(node) in ("Sqrt", "Log", "Log1P", "Exp"):
         return _read(inputs_of(node)[0]) is not None
-    return _adds_summed_loss(node) and not terms_of(loss)
+    ends = (end for end, term in outline(loss) if term or not is_linear(end))
+    return _adds_summed_loss(node) and all(_sum_under(end) for end in ends)
 
 
 def _adds_summed_loss(root: Any) -> bool:
