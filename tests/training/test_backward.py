@@ -280,15 +280,16 @@ def test_a_sum_divided_by_a_python_number(limit):
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda scores, labels: F.cross_entropy(scores, labels) / 4,
-        lambda scores, labels: F.cross_entropy(scores, labels, reduction="sum") / len(labels),
-        lambda scores, labels: 0.5 * (scores - 1).square().mean() + F.mse_loss(scores[:, 0], labels.float()),
+        lambda scores, labels, _: F.cross_entropy(scores, labels) / 4,
+        lambda scores, labels, _: F.cross_entropy(scores, labels, reduction="sum") / len(labels),
+        lambda scores, labels, _: 0.5 * scores.square().mean() + F.mse_loss(scores[:, 0], labels.float()),
+        lambda scores, _, targets: ((scores - targets) ** 2).mean() + F.l1_loss(scores, targets),
     ],
 )
 def test_a_usual_loss_sees_each_unpadded_row_once(loss):
-    model, seen = mlp(), []
+    model, seen, batch = mlp(), [], (*points(), torch.randn(10, 4))
     dryfit.backward(
-        lambda batch: seen.append(len(batch[0])) or loss(model(batch[0]), batch[1]), points(), model=model
+        lambda piece: seen.append(len(piece[0])) or loss(model(piece[0]), *piece[1:]), batch, model=model
     )
     assert len(seen) > 1
     assert sum(seen) == 10

@@ -237,6 +237,10 @@ def pairwise_sigmoid(scores, _):
         lambda x, _: F.triplet_margin_loss(x, x + 1, x.roll(1, 0)),
         lambda x, y: F.cross_entropy(x, y, reduction="sum") / 10,
         lambda x, y: F.cross_entropy(x, y) + x.abs().sum() / 10,
+        lambda x, y: F.mse_loss(x[:, 0], (y - y.float().mean()) / (y.float().std() + 1e-8)),
+        lambda x, y: F.l1_loss(x[:, 0], y / (y.max() + 1)),
+        lambda x, y: F.binary_cross_entropy_with_logits(x[:, 0], y / 3, pos_weight=1 + y.float().mean()),
+        lambda x, y: F.binary_cross_entropy_with_logits(x[:, 0], y / 3, weight=y / (y.sum() + 1)),
     ],
 )
 def test_two_rows_show_a_loss_that_is_no_mean(loss):
@@ -275,6 +279,64 @@ def test_two_rows_clear_a_mean_that_the_graph_does_not_show(noise):
     model, split = mlp(), model
     loss(batch).backward()
     assert gradient_error(split, model) < TOLERANCE
+
+
+@pytest.mark.parametrize("penalty", [torch.square, torch.abs])
+def test_a_written_out_loss_whose_target_is_centred_on_the_batch(penalty):
+    def loss(batch):
+        return penalty(model(batch[0]) - (batch[1] - batch[1].mean(0))).mean()
+
+    model, inputs = mlp(), points()[0]
+    with pytest.raises(dryfit.Error, match="two rows together"):
+        dryfit.backward(loss, (inputs, inputs[:, :4]), model=model, max_rows=3)
+
+
+def test_class_weights_counted_from_the_batch():
+    def loss(batch):
+        scores = model(batch[0]).transpose(1, 2)
+        return F.cross_entropy(scores, batch[1], weight=1 / batch[1].flatten().bincount(minlength=4))
+
+    model, (inputs, labels) = mlp(), points(400)
+    with pytest.raises(dryfit.Error, match=r"two rows together.*statistics"):
+        dryfit.backward(loss, (inputs.view(10, 40, 6), labels.view(10, 40)), model=model, max_rows=3)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.l1_loss(x[:, 0], y.float().log1p()),
+        lambda x, y: F.mse_loss(x[:, 0], y / 3),
+        lambda x, y: F.binary_cross_entropy_with_logits(x[:, 0], y / 3, pos_weight=torch.tensor(3.0)),
+        lambda x, y: F.cross_entropy(x, y, weight=torch.arange(1.0, 5)),
+    ],
+)
+def test_fixed_weights_and_targets_made_row_by_row_are_split(loss):
+    model, whole, batch = mlp(), mlp(), points()
+    dryfit.backward(lambda piece: loss(model(piece[0]), piece[1]), batch, model=model, max_rows=3)
+    loss(whole(batch[0]), batch[1]).backward()
+    assert gradient_error(model, whole) < TOLERANCE
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize("needs_autocast", [False, True])
+def test_two_rows_are_compared_without_autocast_where_they_can_be(is_inside, needs_autocast):
+    def train(loss):
+        def loss_fn(batch):
+            with torch.autocast("cpu", enabled=is_inside or torch.is_autocast_enabled("cpu")):
+                return loss(model(batch[0].bfloat16() if needs_autocast else batch[0]).float(), batch[1])
+
+        model = mlp()
+        with torch.autocast("cpu", enabled=not is_inside):
+            dryfit.backward(loss_fn, points(), model=model, max_rows=3)
+            assert torch.is_autocast_enabled("cpu") is not is_inside
+        return model
+
+    whole = mlp()
+    whole(points()[0]).square().sum(1).mean(0).backward()
+    assert gradient_error(train(lambda x, _: x.square().sum(1).mean(0)), whole) < 0.02
+    coupling = 1 if needs_autocast else 0.01
+    with pytest.raises(dryfit.Error, match="two rows together"):
+        train(lambda x, y: F.cross_entropy(x, y) * len(y) ** coupling * x.new_ones(()))
 
 
 def test_an_initial_state_with_its_rows_second_is_named():

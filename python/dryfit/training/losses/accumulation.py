@@ -18,7 +18,8 @@ from dryfit.training.batches.padding import Axis
 from dryfit.training.batches.trim_check import Padding
 from dryfit.training.job import Jobs
 from dryfit.training.losses.counts import Piece
-from dryfit.training.losses.coupling import check_loss, is_in_doubt, refusing_balancing_loss
+from dryfit.training.losses.coupling import check_loss, refusing_balancing_loss
+from dryfit.training.losses.doubt import is_in_doubt
 from dryfit.training.losses.ledger import Ledger, adding_nothing
 from dryfit.training.losses.pair_check import check_pairs
 from dryfit.training.losses.shares import FoundShares, GivenShares, Weight
@@ -222,7 +223,7 @@ class _Accumulation:
             self._job.is_mean = True
             # Under FSDP a forward is a collective, which one rank can't add by itself.
             can_check = not self._model.is_sharded and not values_are_invented(self._model.device)
-            if self._task.is_guarded and can_check and is_in_doubt(loss, len(step.rows)):
+            if self._task.is_guarded and can_check and is_in_doubt(loss, piece):
                 raise _InDoubt
         self._job.is_surveyed, self._before = True, None
         return share

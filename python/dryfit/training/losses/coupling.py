@@ -6,16 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from dryfit._torch_private.autograd import saved
-from dryfit.training.graph import inputs_of, kind_of, leaf_of, nodes
+from dryfit.training.graph import inputs_of, kind_of, leaf_of
 from dryfit.training.losses.counts import Piece
-from dryfit.training.losses.terms import Term, is_linear, is_no_mean, is_summed_ctc, outline
+from dryfit.training.losses.terms import Term, is_no_mean, is_summed_ctc
 from dryfit.training.model import BALANCING_LOSS, Coupled, Model
 
 _USE_CHUNK = "Use `dryfit.chunk` on the model, with a plain `loss.backward()`."
 _PASSING = ("LogSoftmax", "ToCopy", "View", "UnsafeView", "Squeeze", "Mul", "Div", "T", "Transpose", "Select")
-_POINTWISE = ("Pow", "Abs", "Neg", "Add", "Sub", "View", "Squeeze", "ToCopy")
-_DISTANCES = ("Cdist", "Pdist", "EuclideanDist")
 _MAX_CANDIDATES_PER_ROW = 16
 
 
@@ -31,43 +28,6 @@ def check_loss(loss: Tensor, terms: list[Term], piece: Piece) -> None:
         raise Coupled(f"the loss compares each row with the others. {_USE_CHUNK}")
 
 
-def is_in_doubt(loss: Tensor, rows: int) -> bool:
-    """False for the usual losses, which are spared the extra forwards of a check by value."""
-    return not all(_is_plain(node, term, rows) for node, term in outline(loss)) or any(
-        kind_of(node) in _DISTANCES or (kind_of(node) == "Mm" and not _comes_from_a_layer(node))
-        for node in nodes([loss])
-    )
-
-
-def _is_plain(node: Any, term: Term | None, rows: int) -> bool:
-    kind = kind_of(node)
-    if term is None:
-        return is_linear(node) and (kind not in ("Mul", "Div") or _is_by_a_constant(node, rows))
-    if kind == "Div":
-        # Any other divisor may be the whole batch's.
-        return term.target is not None and int((term.target != term.ignored).sum()) == term.count
-    if kind == "Mean":
-        (node,) = inputs_of(node)
-        while kind_of(node) in _POINTWISE and len(operands := list(filter(None, inputs_of(node)))) == 1:
-            (node,) = operands
-        return kind_of(node) in ("Addmm", "Mm", "Convolution") or kind_of(node).startswith("NllLoss")
-    return True
-
-
-def _is_by_a_constant(node: Any, rows: int) -> bool:
-    """Whether a product or quotient looks like a fixed weight, and not like a statistic of the piece."""
-    first, *others = inputs_of(node)
-    if first is None or any(others):
-        return False
-    number = saved(node, "other")
-    if isinstance(number, Tensor):
-        # A Python number is saved in 64 bits.
-        if number.ndim or number.element_size() != 8:
-            return False
-        number = number.tolist()
-    return bool(number % 1 == 0 if kind_of(node) == "Div" else number % rows != 0)
-
-
 def _picks_among_rows(term: Term, piece: Piece) -> bool:
     """In-batch negatives: row n's target is n, the batch doesn't say so, and no layer made the scores."""
     rows, target = len(piece.rows), term.target
@@ -78,10 +38,10 @@ def _picks_among_rows(term: Term, piece: Piece) -> bool:
     ):
         return False
     given = (tensor.flatten().tolist() for tensor in piece.tensors.values() if tensor.numel() == rows)
-    return target.tolist() not in given and not _comes_from_a_layer(term.scores)
+    return target.tolist() not in given and not comes_from_a_layer(term.scores)
 
 
-def _comes_from_a_layer(node: Any) -> bool:
+def comes_from_a_layer(node: Any) -> bool:
     node = _source(node)
     if kind_of(node) == "Mm":
         return any(operand is None or leaf_of(_source(operand)) is not None for operand in inputs_of(node))
