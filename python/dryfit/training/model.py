@@ -105,6 +105,11 @@ class Model:
         names = ("rope_parameters", "rope_theta", "relative_attention_num_buckets")
         return bool(self.pretrained) and any(getattr(self.pretrained[0].config, name, None) for name in names)
 
+    @property
+    def hookable(self) -> list[nn.Module]:
+        """TorchScript's modules take no hooks."""
+        return [module for module in self.modules.values() if not isinstance(module, torch.jit.ScriptModule)]
+
     @functools.cached_property
     def tables(self) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
         return {name: m for name, m in self.modules.items() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}

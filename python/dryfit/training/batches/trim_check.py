@@ -129,9 +129,8 @@ def _watching(model: Model, seen: _Pass) -> Iterator[None]:
             seen.pooled[module, calls[module]] = inputs[0].clone()
 
     with contextlib.ExitStack() as stack:
-        for module in model.modules.values():
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.callback(module.register_forward_hook(note).remove)
+        for module in model.hookable:
+            stack.callback(module.register_forward_hook(note).remove)
         yield
 
 
@@ -139,6 +138,10 @@ def is_coarse(tensor: Tensor) -> bool:
     """Whether it was rounded to about three digits."""
     if tensor.is_cuda and torch.get_float32_matmul_precision() != "highest":
         return tensor.is_floating_point()
+    return is_half(tensor)
+
+
+def is_half(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() < 4
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dryfit.training.batches.trim_check import is_half
 from dryfit.training.model import Coupled, Model
 from dryfit.training.schedule import Schedule
 from dryfit.training.state import Autocast, Randomness, without_dropout
@@ -34,7 +35,7 @@ def check_pairs(
     # Unlike rows show the most: these differ in length, and have no fixed distance for a pattern to match.
     halves = zip(rows[: len(rows) // 2], reversed(rows[: len(rows) * 3 // 4 + 1]), strict=False)
     pairs = [[a, b] for a, b in halves if a != b and schedule.allows([a, b])][:_PAIRS]
-    in_eval_mode, is_precise = False, True
+    in_eval_mode, is_precise = False, not any(map(is_half, schedule.model.parameters))
     while True:
         try:
             with torch.no_grad(), without_dropout(schedule.model.modules, in_eval_mode=in_eval_mode):
@@ -69,14 +70,9 @@ def _without_autocast(model: Model) -> Iterator[None]:
             torch.set_autocast_enabled(kind, False)
 
     with autocast.replayed(enabled=False), contextlib.ExitStack() as stack:
-        for module in model.modules.values():
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.callback(module.register_forward_pre_hook(turn_off).remove)
+        for module in model.hookable:
+            stack.callback(module.register_forward_pre_hook(turn_off).remove)
         yield
-
-
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() < 4
 
 
 def _is_off(
@@ -87,7 +83,6 @@ def _is_off(
     is_precise: bool,
 ) -> bool:
     model, widths = schedule.model, schedule.step_for(pair).widths
-    is_precise = is_precise and not any(map(_is_half, model.parameters))
     is_rounded = not is_precise
 
     def run(rows: list[int]) -> float:
@@ -97,7 +92,7 @@ def _is_off(
             loss = loss_of(schedule.batch.take(rows, schedule.trimmed, widths))
             if randomness.has_any_moved():
                 raise _Unrepeatable
-        is_rounded |= _is_half(loss)
+        is_rounded |= is_half(loss)
         return float(loss)
 
     together, apart = run(pair), [run([row]) for row in pair]
